@@ -6,7 +6,8 @@ import atexit
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -53,7 +54,8 @@ class Lane:
 
     def wait_until_idle(self) -> None:
         if not self._closed:
-            self.submit(int).result()
+            with suppress(CancelledError):
+                self.submit(int).result()
         else:
             self._thread.join()
 
@@ -67,7 +69,10 @@ class Lane:
                     torch.cuda.set_device(stream.device)
                     torch.cuda.set_stream(stream)
                     stream = None
-                entry[0].set_result(None if self._closed else entry[1]())
+                if self._closed:
+                    entry[0].cancel()  # a result of None would pass for the end of the data
+                else:
+                    entry[0].set_result(entry[1]())
             except BaseException as error:
                 entry[0].set_exception(error)
             del entry  # or the batch would live until the next task

@@ -86,11 +86,16 @@ class DataLoader(data.DataLoader[T_co]):
         if gpu is None:
             source = self._stock_iterator(collate, pin_thread=False)
             return _Iterator(source, lambda arrival: staged(arrival.content))
-        with selected(gpu):
-            source = self._stock_iterator(collate, pin_thread=True)
         lane = Lane(gpu, uploader.settle if uploader else None)
         turns = self.num_workers if self.in_order else None
+        # Before the workers restart, or their first batches would go to the last epoch's inbox.
         inbox = inboxes[address] = Inbox(staged, lane, uploader is not None, turns)
+        try:
+            with selected(gpu):
+                source = self._stock_iterator(collate, pin_thread=True)
+        except BaseException:
+            inbox.close()
+            raise
         return _Iterator(source, inbox.collect, inbox.close)
 
     def _destination(self) -> Destination | None:

@@ -434,3 +434,15 @@ def test_training_in_a_thread_that_outlives_the_main_one():
         threading.Thread(target=train).start()
     """)
     assert done.stdout == "9\n"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{"pin_memory": True}, {"device": "cuda"}])
+def test_epochs_are_whole_after_a_peek(options):
+    dataset = [torch.ones(8)] * 16
+    loader = pinproto.DataLoader(dataset, num_workers=4, persistent_workers=True, **options)
+    for _ in range(50):
+        batches = iter(loader)
+        next(batches)
+        batches = iter(loader)
+        assert sum(1 for _ in batches) == 16
