@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 import pinproto
-from pinproto._rules.search import find_tensors
+from pinproto._tree.search import find_tensors
 
 
 def by_hand(batch: Any, device: torch.device) -> Any:

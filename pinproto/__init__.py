@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from ._describe import Part, Report, describe
-from ._handoff.collate import shared_collate
-from ._loader import DataLoader
-from ._movable import Movable
-from ._ops import pin_memory, record_stream, to
-from ._prefetch import prefetch
-from ._protocols import SupportsPinMemory, SupportsTo
-from ._registry import register
+from ._loader.loader import DataLoader
+from ._ops.describe import Part, Report, describe
+from ._ops.movable import Movable
+from ._ops.move import pin_memory, record_stream, to
+from ._pipeline.prefetch import prefetch
+from ._transport.collate import shared_collate
+from ._tree.registry import register
+from .protocols import SupportsPinMemory, SupportsTo
 
 __version__ = "0.1.0"
 __all__ = [

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.utils.data import get_worker_info
 
-from ._torch_internals import forked_after_cuda
+from ._compat.cuda import forked_after_cuda
 
 DeviceLike: TypeAlias = torch.device | str | int
 

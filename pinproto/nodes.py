@@ -13,11 +13,11 @@ except ModuleNotFoundError as error:
     error.add_note("pinproto.nodes needs torchdata: pip install torchdata")
     raise
 
-from ._ahead import Ahead, Stage, remembering
-from ._destination import Destination, PinMemoryMap, check_count, check_map, pinning_stage
 from ._devices import DeviceLike, parse, pin_target
-from ._lane import Lane
-from ._ops import Skip, pin_memory
+from ._ops.move import Skip, pin_memory
+from ._pipeline.ahead import Ahead, Stage, remembering
+from ._pipeline.destination import Destination, PinMemoryMap, check_count, check_map, pinning_stage
+from ._pipeline.lane import Lane
 
 __all__ = ["PinMemory", "ToDevice"]
 

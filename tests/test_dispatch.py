@@ -176,7 +176,9 @@ def test_an_unknown_object_without_tensors_is_silent():
 
 @pytest.mark.parametrize("name", ["shelf._impl.Crate", "shelf.Crate"])
 def test_a_dotted_name_imports_nothing_and_matches_later(name, monkeypatch):
-    monkeypatch.setattr(pinproto._registry, "_registered", dict(pinproto._registry._registered))
+    monkeypatch.setattr(
+        pinproto._tree.registry, "_registered", dict(pinproto._tree.registry._registered)
+    )
     pinproto.register(name)
     assert "shelf" not in sys.modules
     crate = type("Crate", (), {"__module__": "shelf._impl"})()

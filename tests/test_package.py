@@ -14,13 +14,12 @@ from .support import ROOT, run, run_python
 
 # A module imports only from its own layer and those before it.
 LAYERS = [
-    "_torch_internals _devices _protocols _methods",
-    "_rules _adapters _plugins _registry",
-    "_diagnostics _tree",
+    "_compat _devices protocols fields",
+    "_tree _adapters",
     "_transfer",
-    "_traced _ops _movable _describe _render",
-    "_handoff",
-    "_lane _ahead _arrivals _side_stream _destination _prefetch _loader nodes testing __init__",
+    "_ops",
+    "_pipeline _transport",
+    "_loader nodes testing __init__",
 ]
 
 
@@ -33,17 +32,11 @@ def test_imports_follow_the_layers():
                 for name in [node.module] if node.module else [alias.name for alias in node.names]:
                     imported = name.partition(".")[0]
                     assert layer[imported] <= layer[parts[0]], f"{file} imports {name}"
-                    assert parts[0] != "_transfer" or imported not in (
-                        "_tree",
-                        "_registry",
-                        "_rules",
-                    )
 
 
 def test_the_public_names():
-    public = {
-        name for name in vars(pinproto) if name[0] != "_" and name not in ("nodes", "testing")
-    }
+    modules = "fields", "nodes", "protocols", "testing"
+    public = {name for name in vars(pinproto) if name[0] != "_" and name not in modules}
     assert public - {"TYPE_CHECKING", "import_module"} == set(pinproto.__all__)
     assert all(getattr(pinproto, name).__doc__ for name in pinproto.__all__)
 

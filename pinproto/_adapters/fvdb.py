@@ -6,8 +6,8 @@ from typing import Any
 
 from fvdb import JaggedTensor
 
-from .._methods import Method, Operation
-from .._rules.rule import Container, Inner, OwnMethod, Rule
+from .._tree.methods import Method, Operation
+from .._tree.rule import Container, Inner, OwnMethod, Rule
 
 _LABEL = "fVDB adapter"
 _PARTS = [Inner(name, f".{name}") for name in ("jdata", "joffsets", "jidx", "jlidx")]

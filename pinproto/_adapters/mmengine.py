@@ -6,8 +6,8 @@ from typing import Any
 
 from mmengine.structures import BaseDataElement
 
-from .._methods import Operation
-from .._rules.rule import Container, Rule
+from .._tree.methods import Operation
+from .._tree.rule import Container, Rule
 
 
 def find(cls: type, base: type, operation: Operation) -> Rule | None:

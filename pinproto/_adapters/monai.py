@@ -6,10 +6,10 @@ from typing import Any
 
 from monai.data.meta_tensor import MetaTensor
 
-from .._methods import Operation
-from .._rules.attributes import unshared
-from .._rules.rule import DATA, Container, Rule
-from .._rules.tensors import plain_data, with_class_of
+from .._tree.attributes import unshared
+from .._tree.methods import Operation
+from .._tree.rule import DATA, Container, Rule
+from .._tree.tensors import plain_data, with_class_of
 
 
 def find(cls: type, base: type, operation: Operation) -> Rule | None:

@@ -14,10 +14,10 @@ from tensordict import (
 )
 from torch import Tensor
 
-from .._methods import Operation
-from .._rules.attributes import by_attributes, state_of, unshared
-from .._rules.rule import DATA, Container, Rule
-from .._rules.tensors import plain_data
+from .._tree.attributes import by_attributes, state_of, unshared
+from .._tree.methods import Operation
+from .._tree.rule import DATA, Container, Rule
+from .._tree.tensors import plain_data
 
 _LABEL = "TensorDict adapter"
 _STORES = "_tensordict", "_non_tensordict", "_source"

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch.nn.utils.rnn import PackedSequence
 
-from .._methods import Operation
-from .._rules.rule import DATA, Container, Inner, Rule
-from .._rules.structures import with_attributes
-from .._rules.tensors import keep_attributes
-from .._torch_internals import jagged_like, jagged_values
+from .._compat.jagged import jagged_like, jagged_values
+from .._tree.methods import Operation
+from .._tree.rule import DATA, Container, Inner, Rule
+from .._tree.structures import with_attributes
+from .._tree.tensors import keep_attributes
 
 _PACKED = [Inner(name, f".{name}") for name in ("data", "sorted_indices", "unsorted_indices")]
 _JAGGED = [Inner(name, f".{name}()") for name in ("values", "offsets", "lengths")]

@@ -10,8 +10,8 @@ from torch_geometric.data import HeteroData
 from torch_geometric.data.data import BaseData
 from torch_geometric.data.storage import BaseStorage
 
-from .._methods import Operation
-from .._rules.rule import Container, Inner, Rule
+from .._tree.methods import Operation
+from .._tree.rule import Container, Inner, Rule
 
 _LABEL = "PyG adapter"
 _GLOBAL_STORE = Inner("global store", holds_attributes=True)

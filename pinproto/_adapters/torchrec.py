@@ -7,9 +7,9 @@ from typing import Any
 
 from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
-from .._methods import Operation
-from .._rules.attributes import by_attributes
-from .._rules.rule import Rule
+from .._tree.attributes import by_attributes
+from .._tree.methods import Operation
+from .._tree.rule import Rule
 
 # The strides are a tensor that must stay on the host. The rest are long lists, not worth a look.
 _STAY = frozenset(

@@ -5,10 +5,10 @@ from __future__ import annotations
 from torchvision.models.detection.image_list import ImageList
 from torchvision.tv_tensors import TVTensor
 
-from .._methods import Operation
-from .._rules.attributes import by_attributes
-from .._rules.rule import Rule
-from .._rules.tensors import labelled_tensor
+from .._tree.attributes import by_attributes
+from .._tree.methods import Operation
+from .._tree.rule import Rule
+from .._tree.tensors import labelled_tensor
 
 
 def find(cls: type, base: type, operation: Operation) -> Rule | None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from .._methods import Operation
-from .._rules.attributes import by_attributes
-from .._rules.rule import Rule
+from .._tree.attributes import by_attributes
+from .._tree.methods import Operation
+from .._tree.rule import Rule
 
 
 def find(cls: type, base: type, operation: Operation) -> Rule | None:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.transfer import is_transforming, moving_bytes
 from .._devices import CPU
-from .._torch_internals import is_transforming, moving_bytes
 from . import limits
 from .packing import Pack, make_packs
 from .pinning import is_pinning_failure

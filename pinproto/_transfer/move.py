@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .._compat.tensors import sparse_components
 from .._devices import CPU
-from .._torch_internals import sparse_components
 from .download import download
 from .single import Blame, move_one, wait_for
 from .upload import upload

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.accelerator import current_stream
 
-from .._torch_internals import clone_all, flatten, has_names, unflatten
+from .._compat.tensors import has_names
+from .._compat.transfer import clone_all, flatten, unflatten
 from . import limits
 from .pinning import may_be_filling
 

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._diagnostics import warn_caller
-from .._torch_internals import is_untouched_pin, is_wrapper_subclass
+from .._compat.tensors import is_wrapper_subclass
+from .._compat.transfer import is_untouched_pin
+from .._tree.diagnostics import warn_caller
 from .single import Blame, is_dense
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_internals import moving_bytes
+from .._compat.transfer import moving_bytes
 from .packing import PACKABLE_DTYPES, as_batched, separate
 from .single import Blame, cast_for, is_dense
 from .upload import upload

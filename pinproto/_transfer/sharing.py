@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch_internals import is_transforming
+from .._compat.transfer import is_transforming
 from .single import Blame, is_ordinary, span
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.transfer import is_transforming, moving_bytes
 from .._devices import selected
-from .._torch_internals import is_transforming, moving_bytes
 from . import limits
 from .packing import make_packs
 from .pinning import host_buffer, pin_one

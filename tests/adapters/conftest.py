@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import pinproto
-from pinproto._rules.search import find_tensors
+from pinproto._tree.search import find_tensors
 from pinproto.testing import check_container
 
 from .. import backend, cudasim

@@ -1,0 +1,32 @@
+"""The parts of a jagged nested tensor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def jagged_values(jagged: Any) -> Tensor:
+    """The values, without the dispatch that `values()` needs only for gradients."""
+    values: Tensor = jagged.values() if jagged.requires_grad else jagged._values.detach()
+    return values
+
+
+def jagged_like(source: Any, values: Tensor, offsets: Tensor, lengths: Tensor | None) -> Tensor:
+    """A jagged tensor on new parts, whose ragged size still equals that of `source`."""
+    from torch.nested._internal import nested_tensor
+
+    internals: Any = nested_tensor
+    old, new = (source.offsets(), offsets) if lengths is None else (source.lengths(), lengths)
+    internals._tensor_symint_registry[new] = internals.get_tensor_symint(old)
+    dim = source._ragged_idx
+    if values.requires_grad:
+        bounds = source._maybe_min_seqlen, source._maybe_max_seqlen
+        return torch.nested.nested_tensor_from_jagged(values, offsets, lengths, dim, *bounds)
+    cache = dict(source._metadata_cache)
+    jagged: Tensor = type(source)(
+        values, offsets, lengths=lengths, _ragged_idx=dim, _metadata_cache=cache
+    )
+    return jagged

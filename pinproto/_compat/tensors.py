@@ -1,0 +1,36 @@
+"""Tensor subclasses, names and sparse layouts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_C: Any = torch._C
+ignoring_subclasses = _C.DisableTorchFunctionSubclass
+make_subclass: Callable[[Any, Tensor, bool], Tensor] = (
+    Tensor._make_subclass
+)  # unlike `as_subclass`, no view
+# Named tensors exist in older releases only.
+has_names: Callable[[Tensor], bool] | None = getattr(Tensor, "has_names", None)
+
+
+def is_wrapper_subclass(cls: type[Tensor]) -> bool:
+    """Whether the class defines its own operators, so that its storage may not be its data."""
+    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def intercepts_functions(cls: type[Tensor]) -> bool:
+    hook: Any = cls.__torch_function__
+    stock: Any = Tensor.__torch_function__
+    return getattr(hook, "__func__", hook) not in (stock.__func__, _C._disabled_torch_function_impl)
+
+
+def sparse_components(tensor: Tensor) -> tuple[Tensor, ...]:
+    if tensor.is_sparse:  # the public getters raise unless the tensor is coalesced
+        return tensor._indices(), tensor._values()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    return tensor.ccol_indices(), tensor.row_indices(), tensor.values()

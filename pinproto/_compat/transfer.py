@@ -1,0 +1,53 @@
+"""Batched copies, and the modes that a coalesced transfer must respect."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_C: Any = torch._C
+flatten: Callable[[Sequence[Tensor]], Tensor] = _C._nn.flatten_dense_tensors
+unflatten: Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]] = _C._nn.unflatten_dense_tensors
+
+
+def _allocate_and_copy(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    copies = list(map(torch.empty_like, tensors))
+    torch._foreach_copy_(copies, list(tensors))
+    return copies
+
+
+# On a GPU, one launch per 64 or more dense tensors of one dtype.
+clone_all: Callable[[Sequence[Tensor]], Sequence[Tensor]] = getattr(
+    torch, "_foreach_clone", _allocate_and_copy
+)
+
+
+@contextmanager
+def moving_bytes() -> Iterator[None]:
+    """Switch off autograd's view tracking, which doubles the cost of a view, and autocast."""
+    with _C._AutoDispatchBelowADInplaceOrView(), _C._DisableAutocast():
+        yield
+
+
+def is_transforming() -> bool:
+    """Whether something records or rewrites each operation, and so must see `Tensor.to`."""
+    return bool(
+        _C._are_functorch_transforms_active()
+        or _C._len_torch_dispatch_stack()
+        or _C._is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_untouched_pin(pinned: Tensor) -> bool:
+    """Whether a pinned tensor is as `Tensor.pin_memory` left it, so no download is filling it.
+
+    A non-blocking download either allocates its target, which is then resizable, or writes to
+    it in place, which advances its version.
+    """
+    return not (pinned.untyped_storage().resizable() or pinned.is_inference() or pinned._version)

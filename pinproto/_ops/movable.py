@@ -1,0 +1,48 @@
+"""A base class that supplies both protocols."""
+
+from __future__ import annotations
+
+from typing import Self
+
+import torch
+
+from .._devices import DeviceLike
+from .._tree.registry import register
+from . import move as _ops
+
+
+@register
+class Movable:
+    """Gives a class `to`, `pin_memory` and `record_stream`, working from its attributes.
+
+    Torch's DataLoader, Lightning and accelerate find these methods by themselves.
+    """
+
+    __slots__ = ()
+
+    def to(
+        self,
+        device: DeviceLike,
+        non_blocking: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        skip: _ops.Skip = (),
+        keep_sharing: bool = False,
+    ) -> Self:
+        """Return a copy on `device`. See `pinproto.to`."""
+        return _ops.to(
+            self,
+            device,
+            dtype=dtype,
+            non_blocking=non_blocking,
+            skip=skip,
+            keep_sharing=keep_sharing,
+        )
+
+    def pin_memory(self, device: DeviceLike | None = None) -> Self:
+        """Return a pinned copy. See `pinproto.pin_memory`."""
+        return _ops.pin_memory(self, device)
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        """See `pinproto.record_stream`."""
+        _ops.record_stream(self, stream)

@@ -1,0 +1,1 @@
+"""Stages batches ahead of the consumer: threads, the side stream and checkpoints."""

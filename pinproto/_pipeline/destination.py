@@ -1,0 +1,62 @@
+"""Where an iterator's batches go, as `prefetch`, the loader and the nodes are told it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+
+from .._devices import DeviceLike, parse, resolve
+from .._ops.move import Skip, check_dtype, skipped_names, to
+from .ahead import Stage
+from .lane import Lane
+from .side_stream import Uploader
+
+PinMemoryMap: TypeAlias = Callable[[Any, torch.device], Any]
+
+
+class Destination:
+    """Checks the arguments at once, and touches no device until it is used."""
+
+    def __init__(self, device: DeviceLike, dtype: torch.dtype | None, skip: Skip) -> None:
+        if dtype is not None:
+            check_dtype(dtype)
+        self.device, self.dtype, self.skip = parse(device), dtype, skipped_names(skip)
+
+    def uploader(self) -> Uploader | None:
+        """None unless the device is a GPU. A bare "cuda" is the calling thread's."""
+        if self.device.type != "cuda":
+            return None
+        return Uploader(resolve(self.device), self.dtype, self.skip)
+
+    def move_on_delivery(self, batch: Any) -> Callable[[], Any]:
+        return partial(to, batch, self.device, dtype=self.dtype, skip=self.skip)
+
+    def open(self) -> tuple[Stage, Lane | None]:
+        """The stage for any source's batches, and a lane if there is an upload to overlap."""
+        uploader = self.uploader()
+        if uploader is None:
+            return self.move_on_delivery, None
+        return uploader.start_borrowed, Lane(uploader.gpu)
+
+
+def pinning_stage(pin_memory_map: PinMemoryMap, device: torch.device) -> Stage:
+    def stage(batch: Any) -> Callable[[], Any]:
+        pinned = pin_memory_map(batch, device)
+        return lambda: pinned
+
+    return stage
+
+
+def check_count(name: str, value: int, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
+
+
+def check_map(pin_memory_map: PinMemoryMap) -> None:
+    if not callable(pin_memory_map):
+        raise TypeError(
+            f"pin_memory_map must be callable as f(batch, device), not {pin_memory_map!r}"
+        )

@@ -1,1 +1,0 @@
-"""How one type is taken apart and put together. Nothing here knows about devices."""

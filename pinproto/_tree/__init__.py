@@ -1,0 +1,1 @@
+"""Takes a batch apart and puts it together. Nothing here moves data."""

@@ -1,0 +1,223 @@
+"""Rules for the standard containers, their subclasses, and record classes."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections import ChainMap, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence, Set
+from types import MethodType, SimpleNamespace
+from typing import Any
+
+from .._compat.pytree import PYTREE_NODES
+from .attributes import by_attributes, compiled_base, is_mutable_builtin, state_of, unshared
+from .rule import Container, Inner, Parts
+from .search import SEARCH_BUDGET, find_tensors
+
+_ATTRIBUTES = Inner("attributes", holds_attributes=True)
+_VIEWS: dict[type, Callable[[list[Any]], Any]] = {
+    type({}.values()): lambda parts: dict(enumerate(parts)).values(),
+    type({}.items()): lambda parts: dict(parts).items(),
+}
+_MISSING = object()
+
+
+def structure_rule(cls: type) -> Container | None:
+    if issubclass(cls, dict):
+        return with_attributes(cls, _dict_rule(cls))
+    if issubclass(cls, tuple):
+        return with_attributes(cls, _tuple_rule(cls))
+    if issubclass(cls, list | deque | set | frozenset):
+        return with_attributes(cls, _collection_rule(cls))
+    if dataclasses.is_dataclass(cls):
+        return by_attributes(cls, "dataclass")
+    if hasattr(cls, "__attrs_attrs__"):
+        return _attrs_rule(cls)
+    if hasattr(cls, "__pydantic_fields_set__") or hasattr(cls, "__fields_set__"):
+        return by_attributes(cls, "pydantic model", is_store=lambda name, _: name.endswith("__"))
+    if issubclass(cls, SimpleNamespace):
+        return by_attributes(cls, "namespace")
+    if issubclass(cls, ChainMap):
+        return _chain_map_rule(cls)
+    is_collection = issubclass(cls, Mapping | Sequence | Set)
+    label = "mapping" if issubclass(cls, Mapping) else "sequence"
+    if is_collection and state_of(cls) and compiled_base(cls) is object:
+        # Whatever its interface, a collection written in Python keeps its items in attributes.
+        return _python_collection_rule(cls, label)
+    if make := next((make for view, make in _VIEWS.items() if issubclass(cls, view)), None):
+        return Container("dict view", list, lambda obj, parts: make(parts), by_attribute=False)
+    if cls in PYTREE_NODES:
+        return _pytree_rule(cls)
+    if is_collection:
+        split = dict if issubclass(cls, Mapping) else list
+        return Container(label, split, lambda obj, parts: type(obj)(parts), by_attribute=False)
+    return None
+
+
+def _holds_items(name: str, value: Any) -> bool:
+    return is_mutable_builtin(value) or issubclass(type(value), Mapping | tuple)
+
+
+def _is_back_reference(name: Any, value: Any) -> bool:
+    """Configuration trees point back at their parent, which is not part of their contents."""
+    cls = type(value)
+    named = name in ("parent", "_parent", "__parent")
+    return named and cls not in (dict, list, tuple) and issubclass(cls, Mapping | Sequence)
+
+
+def _python_collection_rule(cls: type, label: str) -> Container:
+    rule, state = by_attributes(cls, label, is_store=_holds_items), state_of(cls)
+    is_mapping = issubclass(cls, Mapping)
+
+    def split(obj: Any) -> Parts:
+        values = state.read(obj)
+        first = next(iter(obj), None) if is_mapping else None
+        if first in values and obj[first] is values[first]:
+            return values  # its attributes are its items
+        parts: Any = rule.split(obj)
+        return {k: v for k, v in parts.items() if not _is_back_reference(getattr(k, "name", k), v)}
+
+    return dataclasses.replace(rule, split=split)
+
+
+def _attrs_rule(cls: type) -> Container:
+    rule = by_attributes(cls, "attrs class")
+
+    def join(obj: Any, parts: dict[Any, Any]) -> Any:
+        if "_attrs_cached_hash" in parts:  # it is that of the old tensors
+            parts["_attrs_cached_hash"] = None
+        return rule.join(obj, parts)
+
+    return dataclasses.replace(rule, join=join)
+
+
+def _dict_rule(cls: type) -> Container:
+    base: Any = OrderedDict if issubclass(cls, OrderedDict) else dict
+    has_factory = issubclass(cls, defaultdict)
+
+    def join(obj: Any, parts: dict[Any, Any]) -> Any:
+        new = base.__new__(cls)
+        if base is dict:
+            dict.update(new, parts)
+        else:
+            for key, part in parts.items():
+                base.__setitem__(new, key, part)
+        if has_factory:
+            defaultdict.__init__(new, obj.default_factory)
+        return new
+
+    return Container("mapping", lambda obj: dict(base.items(obj)), join, by_attribute=False)
+
+
+def _chain_map_rule(cls: type) -> Container:
+    rule = by_attributes(cls, "mapping", is_store=_holds_items)
+
+    def join(obj: Any, parts: dict[Any, Any]) -> Any:
+        new = rule.join(obj, parts)
+        new.maps[0] = unshared(new.maps[0])  # every write goes there, tensors in it or not
+        return new
+
+    return dataclasses.replace(rule, join=join)
+
+
+def _tuple_rule(cls: Any) -> Container:
+    # A struct sequence, such as the result of `torch.max`, allows only its own constructor.
+    is_struct = hasattr(cls, "n_sequence_fields")
+    make: Callable[..., Any] = cls.__new__ if is_struct else tuple.__new__
+    fields = getattr(cls, "__match_args__" if is_struct else "_fields", None)
+    if not isinstance(fields, tuple) or (is_struct and len(fields) != cls.n_sequence_fields):
+        return Container("sequence", list, lambda obj, parts: make(cls, parts), by_attribute=False)
+    return Container(
+        "named tuple",
+        lambda obj: dict(zip(fields, tuple.__iter__(obj), strict=True)),
+        lambda obj, parts: make(cls, list(parts.values())),
+    )
+
+
+def _collection_rule(cls: type) -> Container:
+    base: Any = next(b for b in (list, deque, set, frozenset) if issubclass(cls, b))
+
+    def join(obj: Any, parts: list[Any]) -> Any:
+        if base is frozenset:
+            return base.__new__(cls, parts)
+        new = base.__new__(cls)
+        base.__init__(new, *((parts, obj.maxlen) if base is deque else (parts,)))
+        return new
+
+    label = "sequence" if base in (list, deque) else "set"
+    return Container(label, lambda obj: list(base.__iter__(obj)), join, by_attribute=False)
+
+
+def with_attributes(cls: type, items: Container) -> Container:
+    """Extend a built-in container's rule to the attributes that a subclass adds."""
+    state = state_of(cls)
+    if not state:
+        return items
+    is_dict = issubclass(cls, dict)
+
+    def mirrors_item(obj: Any, name: str, value: Any) -> bool:
+        return is_dict and dict.get(obj, name, _MISSING) is value
+
+    def split(obj: Any) -> Parts:
+        parts = items.split(obj)
+        own = {
+            name: value
+            for name, value in state.read(obj).items()
+            if not _is_back_reference(name, value) and not mirrors_item(obj, name, value)
+        }
+        if own:
+            parts = parts if isinstance(parts, dict) else _Indexed(enumerate(parts))
+            parts[_ATTRIBUTES] = own
+        return parts
+
+    def join(obj: Any, parts: Any) -> Any:
+        own = parts.pop(_ATTRIBUTES, {}) if isinstance(parts, dict) else {}
+        values = state.read(obj)
+        if is_dict and hasattr(cls, "__copy__") and MethodType in map(type, values.values()):
+            # It keeps bound methods of its own helpers, which only the class can copy.
+            new = copy.copy(obj)
+            dict.update(new, parts)
+            return state.write(new, {k: v for k, v in own.items() if v is not values[k]})
+        new = items.join(obj, list(parts.values()) if type(parts) is _Indexed else parts)
+        if is_dict and state.has_dict and object.__getattribute__(obj, "__dict__") is obj:
+            object.__setattr__(new, "__dict__", new)
+            return new
+        for name, value in values.items():
+            if name in own:  # it may index the items, so the copy needs one of its own
+                values[name] = unshared(value) if own[name] is value else own[name]
+            elif mirrors_item(obj, name, value):
+                values[name] = parts[name]
+        return state.write(new, values)
+
+    return dataclasses.replace(items, split=split, join=join)
+
+
+class _Indexed(dict[Any, Any]):
+    """A sequence's items, held by index so that its attributes fit beside them."""
+
+
+def _pytree_rule(cls: type) -> Container:
+    node, state = PYTREE_NODES[cls], state_of(cls)
+
+    def split(obj: Any) -> Parts:
+        if node.flatten_with_keys_fn is None:
+            return list(node.flatten_fn(obj)[0])
+        children = node.flatten_with_keys_fn(obj)[0]
+        named = {getattr(k, "name", getattr(k, "key", i)): v for i, (k, v) in enumerate(children)}
+        return named if len(named) == len(children) else [child for _, child in children]
+
+    def join(obj: Any, parts: Parts) -> Any:
+        children = list(parts.values()) if isinstance(parts, dict) else parts
+        new = node.unflatten_fn(children, node.flatten_fn(obj)[1])
+        if type(new) is not cls:
+            return new
+        # The constructor has just reset whatever the class does not flatten.
+        rebuilt = {
+            name: value
+            for name, value in state.read(new).items()
+            if any(value is child for child in children)
+            or any(find_tensors([value], SEARCH_BUDGET))
+        }
+        return state.write(new, state.read(obj) | rebuilt)
+
+    return Container("pytree node", split, join)

@@ -1,0 +1,92 @@
+"""What pinproto assumes of torch's private names, so that a new release fails here first."""
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, default_collate
+
+from pinproto._compat import compiler, cuda, jagged, loading, pytree, tensors, transfer
+
+from .support import GPU
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+@pytest.mark.parametrize("clone", [transfer.clone_all, transfer._allocate_and_copy])
+def test_flatten_unflatten_and_clone(device, clone):
+    sources = [torch.rand(2, 3).to(device), torch.rand(()).to(device)]
+    with transfer.moving_bytes():
+        views = transfer.unflatten(transfer.flatten(sources), sources)
+        copies = clone([views[0].t(), views[1]])
+    assert views[0]._base is None and copies[0].stride() == (1, 3)
+    assert torch.equal(copies[0].t(), sources[0]) and copies[1].untyped_storage().nbytes() == 4
+
+
+def test_is_transforming():
+    seen = []
+
+    def note(x):
+        seen.append(transfer.is_transforming())
+        return x + 1
+
+    note(x := torch.ones(1))
+    torch.vmap(note)(x)
+    torch.fx.experimental.proxy_tensor.make_fx(note)(x)
+    with torch.autograd.forward_ad.dual_level():
+        note(x)
+    assert seen == [False, True, True, True]
+
+
+@pytest.mark.gpu
+def test_is_untouched_pin():
+    on_gpu = torch.ones(1).cuda()
+    pins = [torch.ones(1).pin_memory(), on_gpu.to("cpu", non_blocking=True)]
+    pins.append(torch.ones(1).pin_memory().copy_(on_gpu, non_blocking=True))
+    assert list(map(transfer.is_untouched_pin, pins)) == [True, False, False]
+
+
+def test_telling_subclasses_apart():
+    class Hooked(torch.Tensor):
+        __torch_function__ = classmethod(lambda *args, **kwargs: pytest.fail("called"))
+
+    nested = torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged)
+    classes = type("Bare", (torch.Tensor,), {}), torch.nn.Parameter, Hooked, type(nested)
+    assert list(map(tensors.intercepts_functions, classes)) == [False, False, True, True]
+    assert list(map(tensors.is_wrapper_subclass, classes)) == [False, False, False, True]
+    with tensors.ignoring_subclasses():
+        made = tensors.make_subclass(Hooked, torch.ones(1), True)
+        assert type(made) is Hooked and made._base is None and made.requires_grad
+
+
+def test_sparse_components_of_an_uncoalesced_tensor():
+    sparse = torch.sparse_coo_tensor([[0, 0]], [1, 2], (1,), check_invariants=True)
+    assert [part.tolist() for part in tensors.sparse_components(sparse)] == [[[0, 0]], [1, 2]]
+
+
+def test_a_rebuilt_jagged_tensor_adds_to_its_source():
+    source = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged)
+    new = jagged.jagged_like(source, jagged.jagged_values(source), source.offsets() + 0, None)
+    assert (new + source).values().tolist() == [2, 2, 2]
+
+
+def test_the_compiler_honours_both_marks():
+    compiling = torch.compiler.is_dynamo_compiling
+    for mark in compiler.outside_graph, compiler.constant_in_graph:
+        marked = mark(lambda: compiling())
+        step = torch.compile(lambda x, f: (x + 1, compiling(), f()), backend="eager")
+        assert step(torch.ones(1), marked)[1:] == (True, False)
+        torch.compiler.reset()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_result_goes_to_queue(workers):
+    loader = DataLoader(
+        [0], num_workers=workers, collate_fn=lambda _: loading.result_goes_to_queue()
+    )
+    assert list(loader) == [bool(workers)]
+
+
+def test_tables(monkeypatch):
+    assert loading.COLLATE_FNS[torch.Tensor] is loading.stock_stack
+    monkeypatch.setitem(loading.COLLATE_FNS, torch.Tensor, lambda batch, **_: "ours")
+    assert default_collate([torch.ones(1)]) == "ours"
+    assert pytree.PYTREE_NODES[list].flatten_fn([1]) == ([1], None)
+    assert not cuda.forked_after_cuda()
