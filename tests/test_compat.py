@@ -35,14 +35,6 @@ def test_is_transforming():
     assert seen == [False, True, True, True]
 
 
-@pytest.mark.gpu
-def test_is_untouched_pin():
-    on_gpu = torch.ones(1).cuda()
-    pins = [torch.ones(1).pin_memory(), on_gpu.to("cpu", non_blocking=True)]
-    pins.append(torch.ones(1).pin_memory().copy_(on_gpu, non_blocking=True))
-    assert list(map(transfer.is_untouched_pin, pins)) == [True, False, False]
-
-
 def test_telling_subclasses_apart():
     class Hooked(torch.Tensor):
         __torch_function__ = classmethod(lambda *args, **kwargs: pytest.fail("called"))

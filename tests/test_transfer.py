@@ -23,6 +23,13 @@ def many(count=300, device="cpu"):
     return [(torch.rand(1 + i % 7, 3) * 9).to(device, dtypes[i % 3]) for i in range(count)]
 
 
+def download_into_data(tensor):
+    """A download that leaves no mark on its target."""
+    target = torch.zeros(tensor.shape, dtype=tensor.dtype).pin_memory()
+    target.data.copy_(tensor, non_blocking=True)
+    return target
+
+
 def all_arrived(moved, sources, device="cuda"):
     for pair in zip(moved, sources, strict=True):
         arrived(*pair, device)
@@ -70,6 +77,7 @@ def test_any_batch_equals_tensor_to(source, target, data, dtype, non_blocking):
 )
 def test_an_upload_is_one_copy_per_dtype(non_blocking, prepare):
     batch = prepare(many())
+    torch.cuda.synchronize()
     with cudasim.counting() as used:
         moved = pinproto.to(batch, "cuda", non_blocking=non_blocking)
     assert (used.h2d, used.h2d_pageable, used.d2d) == (3, 0, 0)
@@ -95,7 +103,7 @@ def test_between_gpus_is_one_copy_per_dtype():
 
 
 @pytest.mark.simulator
-@pytest.mark.parametrize("sizes", [[5], [5, 9], [1 << 20, 5, 0], [1 << 20] * 3 + [5] * 20])
+@pytest.mark.parametrize("sizes", [[5, 9], [1 << 20, 5, 0], [1 << 20] * 3 + [5] * 20])
 @pytest.mark.parametrize("requires_grad", [False, True])
 def test_a_blocking_move_waits_once(sizes, requires_grad):
     batch = [torch.rand(size, requires_grad=requires_grad) for size in sizes]
@@ -106,6 +114,28 @@ def test_a_blocking_move_waits_once(sizes, requires_grad):
         all_arrived(moved, batch, device)
         assert all(t.requires_grad == requires_grad and not t.is_pinned() for t in moved)
         batch = moved
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(("source", "target"), [("cpu", "cuda"), ("cuda", "cpu")])
+def test_a_lone_tensor_costs_what_tensor_to_does(source, target):
+    tensor, costs = torch.ones(5).to(source), []
+    for move in torch.Tensor.to, pinproto.to:
+        with cudasim.counting() as used:
+            move(tensor, target)
+        costs.append((used.h2d, used.d2h, used.host_waits))
+    assert costs[0] == costs[1]
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(("non_blocking", "copies", "waits"), [(True, 30, 0), (False, 3, 2)])
+def test_pinned_sources_behind_a_busy_stream(non_blocking, copies, waits):
+    batch = pinproto.pin_memory(many(30))
+    for _ in range(5):
+        batch[0].cuda(non_blocking=True)
+    with cudasim.counting() as used:
+        pinproto.to(batch, "cuda", non_blocking=non_blocking)
+    assert (used.h2d, used.host_waits) == (copies, waits)
 
 
 @pytest.mark.simulator
@@ -164,12 +194,16 @@ def test_a_pinned_source_may_be_edited_after_a_blocking_move(lagging_stream):
     [
         lambda t: t.to("cpu", non_blocking=True),
         lambda t: torch.zeros(t.shape, dtype=t.dtype).pin_memory().copy_(t, non_blocking=True),
+        download_into_data,
     ],
 )
-def test_a_source_that_is_still_downloading_is_read_in_stream_order(offload, lagging_stream):
+@pytest.mark.parametrize("non_blocking", [False, True])
+def test_a_source_that_is_still_downloading_is_not_read_early(
+    offload, non_blocking, lagging_stream
+):
     batch = many(30, "cuda")
     lagging_stream()
-    all_arrived(pinproto.to([offload(t) for t in batch], "cuda", non_blocking=True), batch)
+    all_arrived(pinproto.to([offload(t) for t in batch], "cuda", non_blocking=non_blocking), batch)
 
 
 @pytest.mark.gpu

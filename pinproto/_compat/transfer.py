@@ -13,11 +13,12 @@ from torch.autograd import forward_ad
 _C: Any = torch._C
 flatten: Callable[[Sequence[Tensor]], Tensor] = _C._nn.flatten_dense_tensors
 unflatten: Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]] = _C._nn.unflatten_dense_tensors
+copy_all: Callable[[list[Tensor], list[Tensor]], None] = torch._foreach_copy_
 
 
 def _allocate_and_copy(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     copies = list(map(torch.empty_like, tensors))
-    torch._foreach_copy_(copies, list(tensors))
+    copy_all(copies, list(tensors))
     return copies
 
 
@@ -42,12 +43,3 @@ def is_transforming() -> bool:
         or _C._is_tracing()
         or forward_ad._current_level >= 0
     )
-
-
-def is_untouched_pin(pinned: Tensor) -> bool:
-    """Whether a pinned tensor is as `Tensor.pin_memory` left it, so no download is filling it.
-
-    A non-blocking download either allocates its target, which is then resizable, or writes to
-    it in place, which advances its version.
-    """
-    return not (pinned.untyped_storage().resizable() or pinned.is_inference() or pinned._version)

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from .._devices import selected
 from .._ops.move import call_own_to, pin_for_gpu, record_stream
-from .._transfer.pinning import may_be_filling
+from .._transfer.convert import Cast
 from .._transfer.region import upload_with_region
 from .._transfer.single import is_ordinary
-from .._transfer.upload import upload
+from .._transfer.upload import upload_settled
 from .._transport.reader import Parcel
 from .._tree.methods import Method
 from .._tree.registry import rule_for
@@ -103,9 +103,9 @@ class _Upload:
                 self._follow_producer(walk, side)
             with torch.cuda.stream(side):
                 if region is None:
-                    self._moved = upload(tensors, gpu, dtype, walk.blame, stage_all=True)
+                    self._moved = upload_settled(tensors, gpu, Cast(dtype), walk.blame)
                 else:
-                    self._moved = upload_with_region(tensors, region, gpu, dtype, walk.blame)
+                    self._moved = upload_with_region(tensors, region, gpu, Cast(dtype), walk.blame)
                 walk.call_methods(self._start_object)
                 self.event: torch.cuda.Event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
                 self.event.record(side)
@@ -137,7 +137,9 @@ class _Upload:
         on_gpu = [t for t in tensors if t.is_cuda]
         pinned = [t for t in tensors if t.is_cpu and is_ordinary(t) and t.is_pinned()]
         self.reads_sources = bool(pinned or walk.objects)
-        if on_gpu or walk.objects or any(map(may_be_filling, pinned)):
+        if pinned:
+            torch.cuda.current_stream(self._gpu).synchronize()
+        if on_gpu or walk.objects:
             side.wait_stream(torch.cuda.current_stream(self._gpu))
             record_stream(on_gpu, side)
 

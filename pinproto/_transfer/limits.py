@@ -11,5 +11,3 @@ MIN_TENSORS = 8
 # Data staged in pinned memory at one time. Torch rounds each buffer up to a power of two, so a
 # call locks less than twice this.
 STAGING_BYTES = 32 << 20
-# A lone download larger than this skips staging, which would only add a host copy.
-LONE_DOWNLOAD_BYTES = 32 << 10

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from collections.abc import Set as AbstractSet
 
 import torch
 from torch import Tensor
-from torch.accelerator import current_stream
 
 from .._compat.tensors import has_names
 from .._compat.transfer import clone_all, flatten, unflatten
 from . import limits
-from .pinning import may_be_filling
 
-_BATCHED_DTYPES = frozenset(
+BATCHED_DTYPES = frozenset(
     {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
     | {torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble}
 )
@@ -25,7 +24,7 @@ _STAND_INS = {
     torch.uint64: torch.int64,
     **{d: torch.uint8 for n, d in vars(torch).items() if n.startswith("float8_")},
 }
-PACKABLE_DTYPES = _BATCHED_DTYPES | _STAND_INS.keys()
+PACKABLE_DTYPES = BATCHED_DTYPES | _STAND_INS.keys()
 # Below this mean size, a second host copy costs less than one Python call per tensor.
 _TINY_BYTES = 4 << 10
 # Up to 32,768 elements `cat` is a loop of plain copies. Past that, each input costs far more.
@@ -63,16 +62,20 @@ class Pack:
             pieces = list(map(Tensor.flatten, pieces))
         return torch.cat(pieces, out=buffer)
 
-    def unpack(self, flat: Tensor) -> Sequence[Tensor]:
+    def views(self, flat: Tensor) -> Sequence[Tensor]:
+        """The tensors, as views of `flat`."""
         if self._vectors:
-            return separate(as_batched(flat).split_with_sizes(self._sizes), flat.dtype)
-        views = unflatten(as_batched(flat), self._layouts)
-        if list(map(Tensor.stride, views)) != self._strides:
-            views = [
-                view if view.stride() == stride else view.as_strided(view.shape, stride)
-                for view, stride in zip(views, self._strides, strict=True)
-            ]
-        return separate(views, flat.dtype)
+            return flat.split_with_sizes(self._sizes)
+        views = unflatten(flat, self._layouts)
+        if list(map(Tensor.stride, views)) == self._strides:
+            return views
+        return [
+            view if view.stride() == stride else view.as_strided(view.shape, stride)
+            for view, stride in zip(views, self._strides, strict=True)
+        ]
+
+    def unpack(self, flat: Tensor) -> Sequence[Tensor]:
+        return separate(self.views(as_batched(flat)), flat.dtype)
 
 
 def as_batched(flat: Tensor) -> Tensor:
@@ -85,8 +88,13 @@ def separate(views: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
     return [copy.view(dtype) for copy in copies] if dtype in _STAND_INS else copies
 
 
-def make_packs(tensors: list[Tensor], target: torch.device) -> Iterator[Pack]:
-    """Group those of `tensors` that gain from it. No pack is larger than the staging limit."""
+def small_groups(
+    tensors: list[Tensor], target: torch.device, apart: AbstractSet[int]
+) -> list[list[int]]:
+    """The positions of tensors that gain from travelling together, by device and dtype.
+
+    The positions `apart` share no group with the others.
+    """
     host: defaultdict[torch.dtype, list[int]] = defaultdict(list)
     gpus: defaultdict[tuple[int, torch.dtype], list[int]] = defaultdict(list)
     tracking, strided, small = torch.is_grad_enabled(), torch.strided, limits.SMALL_BYTES
@@ -103,14 +111,17 @@ def make_packs(tensors: list[Tensor], target: torch.device) -> Iterator[Pack]:
                 gpus[tensor.get_device(), tensor.dtype].append(index)
     groups = [g for g in (*host.values(), *gpus.values()) if tensors[g[0]].device != target]
     if sum(map(len, groups)) < limits.MIN_TENSORS:
-        return
-    # Only a busy stream can have a download under way, and asking it is the cheaper test.
-    busy = target.type == "cuda" and not current_stream(target.index).query()
+        return []
+    if apart:
+        halves = ([i for i in g if (i in apart) is side] for g in groups for side in (False, True))
+        return list(filter(None, halves))
+    return groups
+
+
+def make_packs(tensors: list[Tensor], groups: list[list[int]]) -> Iterator[Pack]:
+    """The packs for `small_groups`. None is larger than the staging limit."""
     for indexes in groups:
         members = [tensors[i] for i in indexes]
-        if busy and any(map(Tensor.is_pinned, members)):
-            indexes = [i for i in indexes if not may_be_filling(tensors[i])]
-            members = [tensors[i] for i in indexes]
         if (
             len(members) > 1
             and members[0].dtype in PACKABLE_DTYPES

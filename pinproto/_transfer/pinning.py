@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from .._compat.tensors import is_wrapper_subclass
-from .._compat.transfer import is_untouched_pin
 from .._tree.diagnostics import warn_caller
 from .single import Blame, is_dense
 
@@ -35,7 +34,7 @@ def is_pinning_failure(error: RuntimeError) -> bool:
     refused = any(
         cause in str(error)
         for cause in ("out of memory", "OS call failed", "invalid argument", "not supported")
-    ) and "CUDA error" in str(error)
+    ) and ("CUDA error" in str(error) or "HIP error" in str(error))
     if refused:
         warn_pinning_failed()
     return refused
@@ -59,14 +58,15 @@ def pin_all(tensors: list[Tensor], blame: Blame) -> list[Tensor]:
     return [pin_one(tensor, blame) for tensor in tensors]
 
 
-def pin_one(tensor: Tensor, blame: Blame) -> Tensor:
+def pin_one(tensor: Tensor, blame: Blame, dense: bool = False) -> Tensor:
+    """With `dense`, a pinned tensor with gaps is copied too, as its upload would not be direct."""
     if not tensor.is_cpu or tensor.is_quantized or tensor.is_mkldnn:
         return tensor
     try:
         if type(tensor) is not Tensor and is_wrapper_subclass(type(tensor)):
             return tensor  # it names no inner tensors, and has no data of its own
         strided = tensor.layout is torch.strided and not tensor.is_nested
-        if strided and not is_dense(tensor) and not tensor.is_pinned():
+        if strided and not is_dense(tensor) and (dense or not tensor.is_pinned()):
             # Torch would refuse an expanded tensor, and pin the gaps of a sliced one.
             return tensor.clone().pin_memory()
         return tensor.pin_memory()
@@ -103,8 +103,3 @@ def page_lock(owner: object, address: int, nbytes: int, gpu: torch.device) -> bo
     else:
         weakref.finalize(owner, unlock).atexit = False
     return not failed
-
-
-def may_be_filling(host: Tensor) -> bool:
-    """Whether a queued download may yet write this tensor, so that only its stream may read it."""
-    return host.is_pinned() and not is_untouched_pin(host)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._compat.transfer import is_transforming
+from .convert import Cast
 from .single import Blame, is_ordinary, span
 
 
@@ -19,29 +20,61 @@ class _View(NamedTuple):
     tensor: Tensor
 
 
+class SharedViews:
+    """A list of tensors reduced to the `distinct` ones to move, with their `cast` and `blame`."""
+
+    def __init__(self, tensors: list[Tensor], cast: Cast, blame: Blame) -> None:
+        self._blame = blame
+        # A tensor that keeps its dtype cannot share memory with one that is cast.
+        self._keys = [
+            (id(tensor), index in cast.exempt and tensor.is_floating_point())
+            for index, tensor in enumerate(tensors)
+        ]
+        by_key = dict(zip(self._keys, tensors, strict=True))
+        self.distinct: list[Tensor] = []
+        self._runs: list[list[_View]] = []  # for each of `distinct`; empty if it is no stretch
+        self._add([tensor for (_, exempt), tensor in by_key.items() if not exempt])
+        first_exempt = len(self.distinct)
+        self._add([tensor for (_, exempt), tensor in by_key.items() if exempt])
+        self.cast = Cast(cast.dtype, frozenset(range(first_exempt, len(self.distinct))))
+
+    def blame(self, error: BaseException, tensor: Tensor) -> None:
+        for distinct, run in zip(self.distinct, self._runs, strict=True):
+            if distinct is tensor:
+                return self._blame(error, run[0].tensor if run else tensor)
+
+    def restore(self, moved: list[Tensor]) -> list[Tensor]:
+        """The whole list, given `distinct` after the move."""
+        results = {}
+        for index, (before, after) in enumerate(zip(self.distinct, moved, strict=True)):
+            exempt, run = index in self.cast.exempt, self._runs[index]
+            results[id(before), exempt] = after
+            for start, _, tensor in run:
+                results[id(tensor), exempt] = (
+                    tensor
+                    if after is before
+                    else after.as_strided(tensor.shape, tensor.stride(), start - run[0].start)
+                )
+        return [results[key] for key in self._keys]
+
+    def _add(self, tensors: list[Tensor]) -> None:
+        alone = {id(tensor): tensor for tensor in tensors}
+        for views in _by_storage(() if is_transforming() else tensors):
+            for run in _shared_runs(views):
+                start, end = run[0].start, max(view.end for view in run)
+                self.distinct.append(run[0].tensor.as_strided((end - start,), (1,), start))
+                self._runs.append(run)
+                for view in run:
+                    del alone[id(view.tensor)]
+        self.distinct += alone.values()
+        self._runs += [[]] * len(alone)
+
+
 def move_sharing(
     tensors: list[Tensor], move: Callable[[list[Tensor], Blame], list[Tensor]], blame: Blame
 ) -> list[Tensor]:
-    alone = {id(tensor): tensor for tensor in tensors}
-    with_storage = () if is_transforming() else alone.values()
-    runs = [run for views in _by_storage(with_storage) for run in _shared_runs(views)]
-    stretches = []
-    for run in runs:
-        start, end = run[0].start, max(view.end for view in run)
-        stretches.append(run[0].tensor.as_strided((end - start,), (1,), start))
-        for view in run:
-            del alone[id(view.tensor)]
-    firsts = {id(stretch): run[0].tensor for stretch, run in zip(stretches, runs, strict=True)}
-    moved = move([*stretches, *alone.values()], lambda e, t: blame(e, firsts.get(id(t), t)))
-    results = dict(zip(alone, moved[len(runs) :], strict=True))
-    for run, before, after in zip(runs, stretches, moved, strict=False):
-        for start, _, tensor in run:
-            results[id(tensor)] = (
-                tensor
-                if after is before
-                else after.as_strided(tensor.shape, tensor.stride(), start - run[0].start)
-            )
-    return [results[id(tensor)] for tensor in tensors]
+    shared = SharedViews(tensors, Cast(), blame)
+    return shared.restore(move(shared.distinct, shared.blame))
 
 
 def _by_storage(tensors: Iterable[Tensor]) -> Iterator[list[_View]]:
