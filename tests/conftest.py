@@ -50,6 +50,8 @@ def _reset_simulator():
     if backend.KIND == "simulator":
         cudasim.set_schedule("lazy")
         cudasim.limit_pinned(None)
+        for call in cudasim.FALLIBLE_CALLS:
+            cudasim.fail_next(call, 0, times=0)
 
 
 @pytest.fixture(params=["lazy", "side-first"])

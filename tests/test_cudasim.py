@@ -1,5 +1,6 @@
 """Each classic transfer bug must show under the simulator, and its fix must not."""
 
+import ctypes
 import os
 
 import pytest
@@ -127,3 +128,24 @@ def test_pinned_limit():
     cudasim.limit_pinned(0)
     with pytest.raises(RuntimeError, match="out of memory"):
         torch.empty(1 << 28, pin_memory=True)
+
+
+def test_arranged_failures_stay_as_the_last_error():
+    runtime, memory = torch.cuda.cudart(), torch.empty(4096)
+    last_error = ctypes.CDLL(None).cudaGetLastError
+    cudasim.fail_next("cudaHostRegister", 900, times=2)
+    cudasim.fail_next("cudaHostUnregister", 1)
+    with cudasim.counting() as used:
+        codes = [int(runtime.cudaHostRegister(memory.data_ptr(), 4096, 0)) for _ in range(3)]
+    assert (codes, used.registrations, last_error(), last_error()) == ([900, 900, 0], 1, 900, 0)
+    codes = [int(runtime.cudaHostUnregister(memory.data_ptr())) for _ in range(2)]
+    assert (codes, last_error()) == ([1, 0], 1)
+
+
+def test_a_pageable_upload_may_wait_for_a_busy_stream():
+    pinned = fresh()
+    torch.cuda.synchronize()
+    with cudasim.counting() as used:
+        for source in torch.ones(1), pinned, torch.ones(1):
+            source.cuda(non_blocking=True)
+    assert (used.possible_waits, used.host_waits) == (1, 0)

@@ -16,6 +16,7 @@ from typing import Literal
 
 Schedule = Literal["lazy", "side-first", "eager"]
 _SCHEDULES: tuple[Schedule, ...] = ("lazy", "side-first", "eager")
+FALLIBLE_CALLS = ("cudaHostRegister", "cudaHostUnregister")
 _runtime: ctypes.CDLL
 
 
@@ -34,6 +35,8 @@ class Counts:
     host_waits: int = 0  # times the host blocked on the device
     pinned_allocs: int = 0
     pinned_bytes: int = 0  # page-locked now, torch's cache included
+    registrations: int = 0  # calls of cudaHostRegister that succeeded
+    possible_waits: int = 0  # pageable uploads to a busy stream, which CUDA may wait for
 
 
 def install(*, kernels: bool = True) -> None:
@@ -82,6 +85,13 @@ def set_schedule(schedule: Schedule) -> None:
 def limit_pinned(nbytes: int | None) -> None:
     """Make page-locking fail with out-of-memory beyond `nbytes` in total."""
     _runtime.sim_pinned_limit(ctypes.c_int64(2**63 - 1 if nbytes is None else nbytes))
+
+
+def fail_next(call: str, code: int, times: int = 1) -> None:
+    """Make the next `times` uses of `call`, on any thread, fail with the CUDA error `code`."""
+    if call not in FALLIBLE_CALLS:
+        raise ValueError(f"only {FALLIBLE_CALLS} can be made to fail, not {call!r}")
+    _runtime.sim_fail_next(call.encode(), code, times)
 
 
 def _build() -> Path:

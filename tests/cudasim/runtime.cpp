@@ -29,10 +29,12 @@ enum Memory { kPageable = 0, kPinned = 1, kDevice = 2 };
 enum Schedule { kLazy = 0, kSideFirst = 1, kEager = 2 };
 // Same order as Counts in __init__.py.
 enum Counter { kCalls, kContexts, kH2D, kH2DBytes, kH2DPageable, kD2H, kD2D, kKernels, kHostWaits,
-               kPinnedAllocs, kPinnedBytes, kCounters };
+               kPinnedAllocs, kPinnedBytes, kRegistrations, kPossibleWaits, kCounters };
+struct Failure { int code = kOk, times = 0; };
 
 struct Stream {
   bool side = false;
+  unsigned flags = 0;
   uint64_t queued = 0, done = 0;
   std::deque<std::function<void()>> work;
 };
@@ -47,6 +49,7 @@ struct State {
   int64_t counts[kCounters] = {};
   int64_t pinned_limit = INT64_MAX;
   Schedule schedule = kLazy;
+  std::map<std::string, Failure> failures;
 };
 State& S = *new State;  // never destroyed: torch frees memory during exit
 pid_t owner = 0;
@@ -73,6 +76,14 @@ void start() {
   std::lock_guard<std::recursive_mutex> g(S.lock); \
   start();                                         \
   count(kCalls)
+
+// The error that `fail_next` has arranged for this call, if any.
+int arranged(const char* call) {
+  Failure& failure = S.failures[call];
+  if (!failure.times) return kOk;
+  failure.times--;
+  return last_error = failure.code;
+}
 
 Stream* resolve(void* handle) {
   return uintptr_t(handle) <= 2 ? &S.defaults[current_device] : static_cast<Stream*>(handle);
@@ -153,6 +164,8 @@ int copy(void* dst, const void* src, size_t n, Stream* s) {
   if (to == kDevice && from != kDevice) {
     count(kH2D); count(kH2DBytes, n);
     if (from == kPageable) count(kH2DPageable);
+    // CUDA may wait for the stream here. Counted but not done, so that nothing can rely on it.
+    if (from == kPageable && s->done < s->queued) count(kPossibleWaits);
   } else if (from == kDevice) {
     count(to == kDevice ? kD2D : kD2H);
   }
@@ -167,10 +180,10 @@ int copy(void* dst, const void* src, size_t n, Stream* s) {
 
 int launch() { ENTER; count(kKernels); thread_launches++; return kOk; }
 
-int new_stream(void** out) {
+int new_stream(void** out, unsigned flags) {
   ENTER;
   touch_context();
-  S.streams.push_back(new Stream{true});
+  S.streams.push_back(new Stream{true, flags});
   *out = S.streams.back();
   return kOk;
 }
@@ -203,6 +216,10 @@ extern "C" {
 void sim_counts(int64_t* out) { memcpy(out, S.counts, sizeof S.counts); }
 void sim_schedule(int s) { std::lock_guard g(S.lock); drain_all(); S.schedule = Schedule(s); }
 void sim_pinned_limit(int64_t bytes) { S.pinned_limit = bytes; }
+void sim_fail_next(const char* call, int code, int times) {
+  std::lock_guard g(S.lock);
+  S.failures[call] = {code, times};
+}
 int64_t sim_thread_waits() { return thread_waits; }
 int64_t sim_thread_launches() { return thread_launches; }
 int sim_launch() { return launch(); }
@@ -252,9 +269,17 @@ int cudaFree(void* p) { ENTER; return release(p); }
 int cudaFreeHost(void* p) { ENTER; return release(p); }
 int cudaHostRegister(void* p, size_t n, unsigned) {
   ENTER;
-  return find(p).kind != kPageable ? kAlreadyRegistered : track(p, n, kPinned);
+  if (int error = arranged("cudaHostRegister")) return error;
+  if (find(p).kind != kPageable) return last_error = kAlreadyRegistered;
+  if (int error = track(p, n, kPinned)) return error;
+  count(kRegistrations);
+  return kOk;
 }
-int cudaHostUnregister(void* p) { ENTER; return untrack(p) ? kOk : kNotRegistered; }
+int cudaHostUnregister(void* p) {
+  ENTER;
+  if (int error = arranged("cudaHostUnregister")) return error;
+  return untrack(p) ? kOk : last_error = kNotRegistered;
+}
 int cudaPointerGetAttributes(void* out, const void* p) {
   ENTER;
   Block b = find(p);
@@ -286,9 +311,10 @@ int cudaMemsetAsync(void* p, int value, size_t n, void* s) {
 
 // Streams.
 int cudaDeviceGetStreamPriorityRange(int* least, int* most) { ENTER; *least = 0; *most = -3; return kOk; }
-int cudaStreamCreate(void** s) { return new_stream(s); }
-int cudaStreamCreateWithFlags(void** s, unsigned) { return new_stream(s); }
-int cudaStreamCreateWithPriority(void** s, unsigned, int) { return new_stream(s); }
+int cudaStreamCreate(void** s) { return new_stream(s, 0); }
+int cudaStreamCreateWithFlags(void** s, unsigned flags) { return new_stream(s, flags); }
+int cudaStreamCreateWithPriority(void** s, unsigned flags, int) { return new_stream(s, flags); }
+int cudaStreamGetFlags(void* s, unsigned* flags) { ENTER; *flags = resolve(s)->flags; return kOk; }
 int cudaStreamDestroy(void* s) { ENTER; drain(resolve(s)); return kOk; }
 int cudaStreamGetPriority(void*, int* p) { *p = 0; return kOk; }
 int cudaStreamSynchronize(void* s) { ENTER; count(kHostWaits); drain(resolve(s)); return kOk; }
