@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,15 +11,17 @@ from .._devices import DeviceLike, parse, resolve
 from .._ops.move import Skip, check_dtype, skipped_names, to
 from .ahead import Stage
 from .lane import Lane
-from .side_stream import Uploader
-
-PinMemoryMap: TypeAlias = Callable[[Any, torch.device], Any]
+from .stages import PinMemoryMap as PinMemoryMap
+from .stages import Stage as NewStage
+from .uploader import Uploader
 
 
 class Destination:
     """Checks the arguments at once, and touches no device until it is used."""
 
-    def __init__(self, device: DeviceLike, dtype: torch.dtype | None, skip: Skip) -> None:
+    def __init__(
+        self, device: DeviceLike, dtype: torch.dtype | None, skip: Skip, fields: Any = None
+    ) -> None:
         if dtype is not None:
             check_dtype(dtype)
         self.device, self.dtype, self.skip = parse(device), dtype, skipped_names(skip)
@@ -31,15 +32,33 @@ class Destination:
             return None
         return Uploader(resolve(self.device), self.dtype, self.skip)
 
-    def move_on_delivery(self, batch: Any) -> Callable[[], Any]:
-        return partial(to, batch, self.device, dtype=self.dtype, skip=self.skip)
+    def move_on_delivery(self) -> NewStage:
+        """A stage that does all of the move in `finish`."""
+        return _MoveOnDelivery(self)
+
+    def move(self, batch: Any) -> Any:
+        return to(batch, self.device, dtype=self.dtype, skip=self.skip)
 
     def open(self) -> tuple[Stage, Lane | None]:
         """The stage for any source's batches, and a lane if there is an upload to overlap."""
         uploader = self.uploader()
-        if uploader is None:
-            return self.move_on_delivery, None
-        return uploader.start_borrowed, Lane(uploader.gpu)
+        stage = uploader or self.move_on_delivery()
+        return lambda batch: stage.start(batch).finish, Lane(uploader.gpu) if uploader else None
+
+
+class _MoveOnDelivery(NamedTuple):
+    destination: Destination
+
+    def start(self, batch: Any) -> _Unmoved:
+        return _Unmoved(self.destination, batch)
+
+
+class _Unmoved(NamedTuple):
+    destination: Destination
+    batch: Any
+
+    def finish(self) -> Any:
+        return self.destination.move(self.batch)
 
 
 def pinning_stage(pin_memory_map: PinMemoryMap, device: torch.device) -> Stage:

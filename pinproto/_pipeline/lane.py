@@ -14,6 +14,8 @@ from weakref import WeakSet
 
 import torch
 
+from .._compat.cuda import set_own_thread_count
+
 T = TypeVar("T")
 
 _CLOSE_SECONDS = 0.2
@@ -63,6 +65,7 @@ class Lane:
         self, stream: torch.cuda.Stream | None, grad: bool, at_end: Callable[[], None] | None
     ) -> None:
         torch.set_grad_enabled(grad)
+        set_own_thread_count(1)
         while (entry := self._tasks.get()) is not None:
             try:
                 if stream is not None:  # here, so that a failure reaches the consumer
