@@ -3,8 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from . import extend as extend
+from . import fields as fields
 from ._loader.loader import DataLoader
 from ._ops.describe import Part, Report, describe
+from ._ops.map import copy_into, map_tensors, tensors
 from ._ops.movable import Movable
 from ._ops.move import pin_memory, record_stream, to
 from ._pipeline.prefetch import prefetch
@@ -20,12 +23,15 @@ __all__ = [
     "Report",
     "SupportsPinMemory",
     "SupportsTo",
+    "copy_into",
     "describe",
+    "map_tensors",
     "pin_memory",
     "prefetch",
     "record_stream",
     "register",
     "shared_collate",
+    "tensors",
     "to",
 ]
 

@@ -16,9 +16,10 @@ from torch.overrides import TorchFunctionMode
 from ._devices import CPU
 from ._ops.move import pin_memory, record_stream, skipped_names, to
 from ._transfer.single import is_ordinary
+from ._tree.handlers import OPAQUE, OwnMethod
+from ._tree.paths import path_step
 from ._tree.registry import rule_for
-from ._tree.rule import OPAQUE, OwnMethod
-from ._tree.search import NEVER_DATA, contents, holds_data, path_step
+from ._tree.search import NEVER_DATA, contents, holds_data
 from ._tree.tensors import plain_data
 
 __all__ = ["check_container"]

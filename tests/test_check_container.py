@@ -83,7 +83,7 @@ def gpu(*case):
             },
             "it pins memory",
         ),
-        ({"pin_memory": None}, "nothing can pin it"),
+        ({"to": None, "pin_memory": None}, "nothing can pin it"),
         gpu({"pin_memory": lambda self, device: self.each(torch.clone)}, "wave is not pinned"),
         gpu(
             {"record_stream": lambda self, s: self.wave.record_stream(s)}, "lengths is not recorded"

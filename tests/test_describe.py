@@ -41,7 +41,6 @@ def test_as_data():
     assert report['batch["targets"][3]'].rule == "dataclass" and report.root.nbytes == 1232
     assert [(p.path, p.not_moved, p.not_pinned) for p in report.hidden] == [
         ('batch["tracker"].state["h"]', True, True),
-        ('batch["own"].state["h"]', False, True),
     ]
     assert dataclasses.asdict(report)["root"]["children"][1]["length"] == 100_000
 
@@ -56,10 +55,10 @@ def test_as_text():
         '├── ["ids"]  list  100,000 plain values  (sequence)',
         '├── ["tracker"]  Tracker  16 bytes  (passed through)',
         '│   └── .state["h"]  Tensor  float32[4]  16 bytes  cpu, not pinned  hidden from to and pin_memory',  # noqa: E501
-        '└── ["own"]  OnlyMoves  16 bytes  (to: OnlyMoves.to(); pin_memory: passed through)',
-        '    └── .state["h"]  Tensor  float32[4]  16 bytes  cpu, not pinned  hidden from pin_memory',  # noqa: E501
+        '└── ["own"]  OnlyMoves  16 bytes  (to: OnlyMoves.to(); pin_memory: attributes)',
+        "    └── .state  dict  16 bytes  (to: OnlyMoves.to(); pin_memory: mapping)",
+        '        └── ["h"]  Tensor  float32[4]  16 bytes  cpu, not pinned  (to: OnlyMoves.to(); pin_memory: tensor)',  # noqa: E501
         "To reach the tensors in Tracker, call pinproto.register(Tracker).",
-        "To pin the tensors in OnlyMoves, give it a pin_memory(self, device=None) method.",
     ]
 
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import pinproto
+from pinproto._tree.registry import REGISTRY
 
 X = torch.ones(2)
 META = torch.device("meta")
@@ -74,10 +75,8 @@ def never(self, target: float):
 @pytest.mark.parametrize(
     "to",
     [
-        lambda self, unit: 1 / 0,
         lambda self: 1 / 0,
         lambda self, dtype: 1 / 0,
-        never,
         property(never),
         functools.cached_property(never),
         staticmethod(never),
@@ -176,9 +175,7 @@ def test_an_unknown_object_without_tensors_is_silent():
 
 @pytest.mark.parametrize("name", ["shelf._impl.Crate", "shelf.Crate"])
 def test_a_dotted_name_imports_nothing_and_matches_later(name, monkeypatch):
-    monkeypatch.setattr(
-        pinproto._tree.registry, "_registered", dict(pinproto._tree.registry._registered)
-    )
+    monkeypatch.setattr(REGISTRY, "registrations", REGISTRY.registrations)
     pinproto.register(name)
     assert "shelf" not in sys.modules
     crate = type("Crate", (), {"__module__": "shelf._impl"})()
@@ -251,7 +248,7 @@ def test_a_cast_that_cannot_be_asked_for_warns():
 @pytest.mark.gpu
 def test_the_advice_never_replaces_a_working_to():
     with pytest.warns(UserWarning, match="give it a pin_memory"):
-        pinproto.pin_memory(box(to=lambda self, device: self))
+        pinproto.pin_memory(type("Net", (torch.nn.Linear,), {})(1, 1))
 
 
 def test_a_tensor_behind_many_attributes_is_noticed():

@@ -15,11 +15,11 @@ from .support import ROOT, run, run_python
 # A module imports only from its own layer and those before it.
 LAYERS = [
     "_compat _devices protocols fields",
-    "_tree _adapters",
+    "_tree extend",
     "_transfer",
     "_ops",
     "_pipeline _transport",
-    "_loader nodes testing __init__",
+    "_loader nodes testing __init__ _adapters register",
 ]
 
 
@@ -35,7 +35,7 @@ def test_imports_follow_the_layers():
 
 
 def test_the_public_names():
-    modules = "fields", "nodes", "protocols", "testing"
+    modules = "extend", "fields", "nodes", "protocols", "testing"
     public = {name for name in vars(pinproto) if name[0] != "_" and name not in modules}
     assert public - {"TYPE_CHECKING", "import_module"} == set(pinproto.__all__)
     assert all(getattr(pinproto, name).__doc__ for name in pinproto.__all__)

@@ -4,44 +4,41 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from fvdb import JaggedTensor
 
-from .._tree.methods import Method, Operation
-from .._tree.rule import Container, Inner, OwnMethod, Rule
+from .. import register
+from ..extend import Inner, RecordOnly
 
-_LABEL = "fVDB adapter"
-_PARTS = [Inner(name, f".{name}") for name in ("jdata", "joffsets", "jidx", "jlidx")]
-
-
-class _MoveThenCast(Method):
-    """Its `to` takes a device or a dtype, never both, and would cast integers too."""
-
-    def __call__(self, obj: Any, target: Any, **offered: Any) -> Any:
-        moved = obj.to(target)
-        if offered["dtype"] is not None and moved.dtype.is_floating_point:
-            moved = moved.to(offered["dtype"])
-        return _like(obj, moved)
+_CONTENTS = Inner("contents", ".jdata")
+_INDICES = Inner("indices")
 
 
-def find(cls: type, base: type, operation: Operation) -> Rule | None:
-    if base is not JaggedTensor:
-        return None
-    # Only the data can be replaced, and only on its own device.
-    keys = _PARTS if operation == "record_stream" else _PARTS[:1]
-    parts = Container(
-        _LABEL,
-        lambda obj: {key: getattr(obj, key.name) for key in keys},
-        lambda obj, parts: _like(obj, obj.jagged_like(parts[_PARTS[0]])),
-    )
-    return (
-        OwnMethod(_LABEL, _MoveThenCast("to", "", {"dtype": True}), parts)
-        if operation == "to"
-        else parts
-    )
+class _Contents:
+    """The data, which can be replaced only on its own device. Only fVDB can move the indices."""
+
+    def __init__(self, jagged: Any) -> None:
+        self.jdata = jagged.jdata
+        self.jagged_like = jagged.jagged_like
+
+    def to(self, device: torch.device, dtype: torch.dtype | None = None) -> _Contents:
+        # Its `to` takes a device or a dtype, never both, and would cast integers too.
+        moved = self.jagged_like(self.jdata).to(device)
+        if dtype is not None and moved.dtype.is_floating_point:
+            moved = moved.to(dtype)
+        return _Contents(moved)
 
 
-def _like(obj: Any, result: Any) -> Any:
-    """`result`, with the class and attributes of `obj`."""
+def register_types() -> None:
+    register(JaggedTensor, split=_split, join=_join)
+
+
+def _split(obj: Any) -> dict[Any, Any]:
+    return {_CONTENTS: _Contents(obj), _INDICES: RecordOnly((obj.joffsets, obj.jidx, obj.jlidx))}
+
+
+def _join(obj: Any, parts: dict[Any, Any]) -> Any:
+    contents = parts[_CONTENTS]
     new = object.__new__(type(obj))
-    vars(new).update(vars(obj) | vars(result))
+    vars(new).update(vars(obj) | vars(contents.jagged_like(contents.jdata)))
     return new

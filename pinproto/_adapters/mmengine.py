@@ -6,12 +6,11 @@ from typing import Any
 
 from mmengine.structures import BaseDataElement
 
-from .._tree.methods import Operation
-from .._tree.rule import Container, Rule
+from .. import register
 
 
-def find(cls: type, base: type, operation: Operation) -> Rule | None:
-    return Container("mmengine adapter", _split, _join) if base is BaseDataElement else None
+def register_types() -> None:
+    register(BaseDataElement, split=_split, join=_join)
 
 
 def _split(obj: Any) -> dict[Any, Any]:

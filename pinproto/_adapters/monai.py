@@ -6,18 +6,12 @@ from typing import Any
 
 from monai.data.meta_tensor import MetaTensor
 
-from .._tree.attributes import unshared
-from .._tree.methods import Operation
-from .._tree.rule import DATA, Container, Rule
-from .._tree.tensors import plain_data, with_class_of
+from .. import register
+from ..extend import DATA, plain_data, unshared, with_class_of
 
 
-def find(cls: type, base: type, operation: Operation) -> Rule | None:
-    if base is MetaTensor:
-        return Container(
-            "MONAI adapter", lambda obj: {DATA: plain_data(obj)}, _join, is_tensor=True
-        )
-    return None
+def register_types() -> None:
+    register(MetaTensor, split=lambda obj: {DATA: plain_data(obj)}, join=_join)
 
 
 def _join(obj: MetaTensor, parts: dict[Any, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC
 from typing import Any
 
 import torch
@@ -14,31 +15,47 @@ from tensordict import (
 )
 from torch import Tensor
 
-from .._tree.attributes import by_attributes, state_of, unshared
-from .._tree.methods import Operation
-from .._tree.rule import DATA, Container, Rule
-from .._tree.tensors import plain_data
+from .. import register
+from ..extend import DATA, Inner, attributes, copy_with, plain_data, unshared
 
-_LABEL = "TensorDict adapter"
-_STORES = "_tensordict", "_non_tensordict", "_source"
+_STORES = {name: Inner(name) for name in ("_tensordict", "_non_tensordict", "_source")}
 _NOTHING: frozenset[torch.device | None] = frozenset()
 
 
-def find(cls: type, base: type, operation: Operation) -> Rule | None:
-    if base is TensorDict:
-        return Container(_LABEL, lambda obj: dict(obj._tensordict), _join, by_attribute=False)
-    if base is LazyStackedTensorDict:
-        return Container(_LABEL, lambda obj: list(obj.tensordicts), _join_stack, by_attribute=False)
-    if base is MemoryMappedTensor:  # a copy is not in the file, and must not claim to be
-        return Container(
-            _LABEL,
-            lambda obj: {DATA: plain_data(obj)},
-            lambda _, parts: parts[DATA],
-            is_tensor=True,
-        )
-    if base.__name__ == "TypedTensorDict" or (is_tensorclass(cls) and operation in vars(base)):
-        return by_attributes(cls, "tensorclass adapter", is_store=lambda name, _: name in _STORES)
-    return None
+class _TensorClass(ABC):  # noqa: B024
+    """The classes that `tensorclass` gave its `to`. They have no base in common."""
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        module = getattr(vars(other).get("to"), "__module__", "")
+        return module.startswith("tensordict") and bool(is_tensorclass(other))
+
+
+def register_types() -> None:
+    register(TensorDict, split=lambda obj: obj._tensordict, join=_join)
+    register(
+        LazyStackedTensorDict, split=lambda obj: dict(enumerate(obj.tensordicts)), join=_join_stack
+    )
+    # A copy is not in the file, and must not claim to be.
+    register(
+        MemoryMappedTensor,
+        split=lambda obj: {DATA: plain_data(obj)},
+        join=lambda _, parts: parts[DATA],
+    )
+    register(_TensorClass, split=_split_class, join=_join_class)
+    register("tensordict.TypedTensorDict", split=_split_class, join=_join_class)
+
+
+def _split_class(obj: Any) -> dict[Any, Any]:
+    return {_STORES.get(name, name): value for name, value in attributes(obj).items()}
+
+
+def _join_class(obj: Any, parts: dict[Any, Any]) -> Any:
+    values = {
+        key.name if type(key) is Inner else key: unshared(part) if type(key) is Inner else part
+        for key, part in parts.items()
+    }
+    return copy_with(obj, values)
 
 
 def _join(obj: Any, parts: dict[Any, Any]) -> Any:
@@ -60,7 +77,8 @@ def _join(obj: Any, parts: dict[Any, Any]) -> Any:
     return _like(obj, parts, device)
 
 
-def _join_stack(obj: Any, parts: list[Any]) -> Any:
+def _join_stack(obj: Any, members: dict[int, Any]) -> Any:
+    parts = members.values()
     pairs = list(zip(parts, obj.tensordicts, strict=True))
     devices = _NOTHING.union(*(_devices(*pair) for pair in pairs))
     named = len(devices) == 1 and any(part.device is not None for part in parts)
@@ -91,10 +109,9 @@ def _relabelled(part: Any, device: torch.device | None) -> Any:
         return _stack_like(part, [_relabelled(member, device) for member in part.tensordicts])
     if not is_tensorclass(part):
         return part if device in (None, part.device) else part.to(device)
-    state = state_of(type(part))
-    values = {name: unshared(value) for name, value in state.read(part).items()}
+    values = {name: unshared(value) for name, value in attributes(part).items()}
     values["_tensordict"] = _relabelled(values["_tensordict"], device)
-    return state.write(object.__new__(type(part)), values)
+    return copy_with(part, values)
 
 
 def _like(obj: Any, items: dict[Any, Any], device: torch.device | None) -> Any:

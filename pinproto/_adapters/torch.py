@@ -7,37 +7,30 @@ from typing import Any
 
 from torch.nn.utils.rnn import PackedSequence
 
-from .._compat.jagged import jagged_like, jagged_values
-from .._tree.methods import Operation
-from .._tree.rule import DATA, Container, Inner, Rule
-from .._tree.structures import with_attributes
-from .._tree.tensors import keep_attributes
+from .. import register
+from .._compat.jagged import JAGGED_CLASS, jagged_like, jagged_values
+from ..extend import DATA, Inner, attributes, keep_attributes, set_attributes
 
 _PACKED = [Inner(name, f".{name}") for name in ("data", "sorted_indices", "unsorted_indices")]
 _JAGGED = [Inner(name, f".{name}()") for name in ("values", "offsets", "lengths")]
 _LOCAL = Inner("local", ".to_local()")
 
 
-def find(cls: type, base: type, operation: Operation) -> Rule | None:
-    if base is PackedSequence:
-        return with_attributes(
-            cls, Container("PackedSequence adapter", _split_packed, _join_packed)
-        )
+def register_types() -> None:
+    register(PackedSequence, split=_split_packed, join=_join_packed)
     # By name, because importing either module takes a good part of a second.
-    if base.__name__ == "NestedTensor":
-        return Container("jagged tensor adapter", _split_jagged, _join_jagged, is_tensor=True)
-    if base.__name__ == "DTensor" and operation == "to":
-        return Container("DTensor adapter", _split_distributed, _join_distributed, is_tensor=True)
-    return None
+    register(JAGGED_CLASS, split=_split_jagged, join=_join_jagged)
+    register("torch.distributed.tensor.DTensor", split=_split_distributed, join=_join_distributed)
 
 
 def _split_packed(obj: PackedSequence) -> dict[Any, Any]:
-    return {key: getattr(obj, key.name) for key in _PACKED}
+    return {key: getattr(obj, key.name) for key in _PACKED} | attributes(obj)
 
 
 def _join_packed(obj: PackedSequence, parts: dict[Any, Any]) -> PackedSequence:
-    data, *indices = parts.values()
-    return tuple.__new__(type(obj), (data, obj.batch_sizes, *indices))  # sizes stay on the host
+    data, *indices = map(parts.pop, _PACKED)
+    new = tuple.__new__(type(obj), (data, obj.batch_sizes, *indices))  # sizes stay on the host
+    return set_attributes(new, parts) if parts else new
 
 
 def _split_jagged(obj: Any) -> dict[Any, Any]:

@@ -10,10 +10,9 @@ from torch_geometric.data import HeteroData
 from torch_geometric.data.data import BaseData
 from torch_geometric.data.storage import BaseStorage
 
-from .._tree.methods import Operation
-from .._tree.rule import Container, Inner, Rule
+from .. import register
+from ..extend import Inner
 
-_LABEL = "PyG adapter"
 _GLOBAL_STORE = Inner("global store", holds_attributes=True)
 _INDEX_PARTS = [
     Inner(name, f".{name}")
@@ -21,16 +20,12 @@ _INDEX_PARTS = [
 ]
 
 
-def find(cls: type, base: type, operation: Operation) -> Rule | None:
-    if base is HeteroData:
-        return Container(_LABEL, _split_stores, _join_stores, by_attribute=False)
-    if base is BaseData:
-        return Container(_LABEL, lambda obj: dict(obj.stores[0]._mapping), _join_store)
-    if base is BaseStorage:
-        return Container(_LABEL, lambda store: dict(store._mapping), _join_bare_store)
-    if base in (EdgeIndex, Index):
-        return Container(_LABEL, _split_index, _join_index, is_tensor=True)
-    return None
+def register_types() -> None:
+    register(HeteroData, split=_split_stores, join=_join_stores)
+    register(BaseData, split=lambda obj: obj.stores[0]._mapping, join=_join_store)
+    register(BaseStorage, split=lambda store: store._mapping, join=_join_bare_store)
+    register(EdgeIndex, split=_split_index, join=_join_index)
+    register(Index, split=_split_index, join=_join_index)
 
 
 # A batch's slice tables are private to its stores, and stay on the host as with PyG's own `to`.

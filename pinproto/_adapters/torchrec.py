@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
-from .._tree.attributes import by_attributes
-from .._tree.methods import Operation
-from .._tree.rule import Rule
+from .. import register
+from ..extend import RecordOnly, copy_with
+from ..fields import KeepDtype
 
 # The strides are a tensor that must stay on the host. The rest are long lists, not worth a look.
 _STAY = frozenset(
@@ -18,16 +17,26 @@ _STAY = frozenset(
 )
 
 
-def find(cls: type, base: type, operation: Operation) -> Rule | None:
-    if base not in (JaggedTensor, KeyedJaggedTensor, KeyedTensor):
-        return None
-    # What `to_dict()` cached has offsets of its own, which a stream must know about.
-    stay = _STAY - {"_jt_dict"} if operation == "record_stream" else _STAY
-    rule = by_attributes(cls, "TorchRec adapter", stay=stay)
+def register_types() -> None:
+    register(JaggedTensor, split=_split, join=copy_with)
+    register(KeyedTensor, split=_split, join=copy_with)
+    # Its values are ids, even when they are floats. Its own `to` casts the weights only.
+    register(
+        KeyedJaggedTensor, split=_split_keyed, join=_join_keyed, fields={"_values": KeepDtype()}
+    )
 
-    def join_without_cache(obj: Any, parts: dict[Any, Any]) -> Any:
-        new = rule.join(obj, parts)
-        new._jt_dict = None  # it holds views of the old tensors
-        return new
 
-    return dataclasses.replace(rule, join=join_without_cache) if base is KeyedJaggedTensor else rule
+def _split(obj: Any) -> dict[Any, Any]:
+    return {name: value for name, value in vars(obj).items() if name not in _STAY}
+
+
+def _split_keyed(obj: Any) -> dict[Any, Any]:
+    parts = _split(obj)
+    if obj._jt_dict:  # what `to_dict()` cached has offsets of its own
+        parts["_jt_dict"] = RecordOnly(obj._jt_dict)
+    return parts
+
+
+def _join_keyed(obj: Any, parts: dict[Any, Any]) -> Any:
+    parts["_jt_dict"] = None  # it holds views of the old tensors
+    return copy_with(obj, parts)

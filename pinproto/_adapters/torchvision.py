@@ -1,19 +1,10 @@
-"""TVTensors and `ImageList`."""
+"""TVTensors and `ImageList`, whose parts are their attributes."""
 
 from __future__ import annotations
 
-from torchvision.models.detection.image_list import ImageList
-from torchvision.tv_tensors import TVTensor
-
-from .._tree.attributes import by_attributes
-from .._tree.methods import Operation
-from .._tree.rule import Rule
-from .._tree.tensors import labelled_tensor
+from .. import register
 
 
-def find(cls: type, base: type, operation: Operation) -> Rule | None:
-    if base is TVTensor:
-        return labelled_tensor(cls, "TVTensor adapter")
-    if base is ImageList:
-        return by_attributes(cls, "ImageList adapter")
-    return None
+def register_types() -> None:
+    register("torchvision.tv_tensors.TVTensor")
+    register("torchvision.models.detection.image_list.ImageList")

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-from .._tree.attributes import by_attributes
-from .._tree.methods import Operation
-from .._tree.rule import Rule
+from typing import Any
+
+from .. import register
+from ..extend import Inner, attributes, copy_with
+
+_ITEMS = Inner("data")
 
 
-def find(cls: type, base: type, operation: Operation) -> Rule | None:
+def register_types() -> None:
     # By name, because importing one of them does not mean that the other's needs are installed.
-    if base.__name__ in ("BatchEncoding", "BatchFeature"):
-        return by_attributes(
-            cls,
-            "transformers adapter",
-            stay={"_encodings"},
-            is_store=lambda name, _: name == "data",
-        )
-    return None
+    register("transformers.BatchEncoding", split=_split_encoding, join=_join_encoding)
+    register("transformers.BatchFeature", split=_split_encoding, join=_join_encoding)
+
+
+def _split_encoding(obj: Any) -> dict[Any, Any]:
+    parts: dict[Any, Any] = attributes(obj)
+    parts.pop("_encodings", None)  # one per sample, and not worth a look
+    return {_ITEMS: parts.pop("data"), **parts}
+
+
+def _join_encoding(obj: Any, parts: dict[Any, Any]) -> Any:
+    items = parts.pop(_ITEMS)
+    parts["data"] = items.copy() if items is obj.data else items
+    return copy_with(obj, parts)

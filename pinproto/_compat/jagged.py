@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+JAGGED_CLASS = "torch.nested._internal.nested_tensor.NestedTensor"
+
 
 def jagged_values(jagged: Any) -> Tensor:
     """The values, without the dispatch that `values()` needs only for gradients."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,11 +12,13 @@ from torch import Tensor
 
 from .._compat.tensors import is_wrapper_subclass, sparse_components
 from .._devices import cuda_is_off_limits
-from .._tree.diagnostics import advice_for, render_step
-from .._tree.registry import plain_types, rule_for
-from .._tree.rule import DATA, OPAQUE, PLAIN, Container, Inner
+from .._tree.flatten import LONG, Flat, is_plain, items_of
+from .._tree.handlers import DATA, OPAQUE, PLAIN, Container, Inner, RecordOnly
+from .._tree.hidden import advice_for
+from .._tree.outline import handler_of
+from .._tree.paths import step_into
+from .._tree.registry import REGISTRY
 from .._tree.search import find_tensors
-from .._tree.walk import LONG, Walk, is_plain
 
 
 @dataclass
@@ -27,9 +30,9 @@ class Part:
         type: The name of its class.
         rule: What handles it in `to`.
         pin_rule: What handles it in `pin_memory`.
-        dtype: For a tensor, its dtype.
-        shape: For a tensor, its shape, with None for a ragged dimension.
-        nbytes: The bytes of tensor data in it and below it.
+        dtype: For a tensor, its dtype. For a NumPy array, the name of its dtype.
+        shape: For a tensor or an array, its shape, with None for a ragged dimension.
+        nbytes: The bytes of tensors and NumPy arrays in it and below it.
         device: For a tensor, its device.
         pinned: For a host tensor, whether it is pinned.
         length: For a container of plain values only, how many. They get no parts of their own.
@@ -43,7 +46,7 @@ class Part:
     type: str
     rule: str
     pin_rule: str
-    dtype: torch.dtype | None = None
+    dtype: torch.dtype | str | None = None
     shape: tuple[int | None, ...] | None = None
     nbytes: int = 0
     device: torch.device | None = None
@@ -101,31 +104,50 @@ def describe(obj: object) -> Report:
 
     Args:
         obj: A tensor, or any nesting of containers.
+
+    Returns:
+        A report, which prints as a tree.
+
+    Raises:
+        ValueError: Tensors are in a cycle, or nested past 100 levels.
+
+    Examples:
+        >>> import torch, pinproto
+        >>> part = pinproto.describe({"x": torch.ones(2)})['batch["x"]']
+        >>> part.shape, part.nbytes
+        ((2,), 8)
     """
-    Walk(obj, "to", warn=False)  # these raise for a cycle or a broken rule
-    Walk(obj, "pin_memory", warn=False)
-    return Report(_describe(obj, "batch"))
+    # These raise for a cycle or a broken handler.
+    moving, pinning = Flat(obj, "to", warn=False), Flat(obj, "pin_memory", warn=False)
+    return Report(_describe(obj, "batch", {*moving.inert, *pinning.inert}))
 
 
-def _describe(obj: Any, path: str) -> Part:
+def _describe(obj: Any, path: str, tangled: Collection[int]) -> Part:
     cls = type(obj)
     if cls is Tensor and not vars(obj):
         return _tensor_part(obj, path, "tensor", "tensor")
-    rule, pin_rule = rule_for(cls, "to"), rule_for(cls, "pin_memory")
+    if (numpy := sys.modules.get("numpy")) and issubclass(cls, numpy.ndarray):
+        stays = "stays on the host"
+        return Part(path, cls.__name__, stays, stays, str(obj.dtype), obj.shape, obj.nbytes)
+    mover, pinner = handler_of(obj, "to"), handler_of(obj, "pin_memory")
+    if id(obj) in tangled and type(pinner) is Container and pinner.implied:
+        pinner = OPAQUE
     if issubclass(cls, Tensor):
-        part = _tensor_part(obj, path, rule.label, pin_rule.label)
+        part = _tensor_part(obj, path, mover.label, pinner.label)
     else:
-        part = Part(path, cls.__name__, rule.label, pin_rule.label)
-    opener = next((r for r in (rule, pin_rule) if isinstance(r, Container)), None)
-    if opener is not None and pin_rule is not OPAQUE:
-        _add_parts(part, opener.split(obj), opener.by_attribute, path)
-        for inner in list(part)[1:] if opener is not rule else ():
-            inner.rule, inner.not_moved = rule.label, False  # its owner's method decides
-    elif rule is not PLAIN:
+        part = Part(path, cls.__name__, mover.label, pinner.label)
+    opener = next((h for h in (mover, pinner) if isinstance(h, Container)), None)
+    if opener is not None and pinner is not OPAQUE:
+        if id(obj) not in tangled:
+            _add_parts(part, obj, opener, None, tangled)
+        for inner in list(part)[1:] if opener is not mover else ():
+            if inner.device is not None or inner.shape is None:
+                inner.rule, inner.not_moved = mover.label, False  # its owner's method decides
+    elif mover is not PLAIN:
         for inner_path, tensor in find_tensors(obj):
-            inner = _tensor_part(tensor, path + inner_path, rule.label, pin_rule.label)
-            inner.not_moved, inner.not_pinned = rule is OPAQUE, pin_rule is OPAQUE
-            inner.advice = advice_for(cls) if OPAQUE in (rule, pin_rule) else None
+            inner = _tensor_part(tensor, path + inner_path, mover.label, pinner.label)
+            inner.not_moved, inner.not_pinned = mover is OPAQUE, pinner is OPAQUE
+            inner.advice = advice_for(cls) if OPAQUE in (mover, pinner) else None
             part.children.append(inner)
     part.nbytes += sum(child.nbytes for child in part.children)
     if part.device is not None and part.pinned is None:  # its data is in inner tensors
@@ -134,22 +156,32 @@ def _describe(obj: Any, path: str) -> Part:
     return part
 
 
-def _add_parts(part: Part, parts: Any, by_attribute: bool, path: str) -> None:
-    is_dict = isinstance(parts, dict)
-    if len(parts) > LONG and is_plain(
-        list(parts.values()) if is_dict else parts, plain_types["to"]
-    ):
+def _add_parts(
+    part: Part, obj: Any, opener: Container, reached_by: Any, tangled: Collection[int]
+) -> None:
+    parts = opener.split(obj)
+    values = list(parts.values()) if isinstance(parts, dict) else parts
+    if len(parts) > LONG and is_plain(values, REGISTRY.plain["to"]):
         part.length = len(parts)
+        part.nbytes += _array_bytes(values)
         return
-    for key, value in parts.items() if is_dict else enumerate(parts):
-        if key is DATA or (value is None and isinstance(key, Inner)):
+    for key, value in items_of(parts):
+        if key is DATA or type(value) is RecordOnly or (value is None and isinstance(key, Inner)):
             continue
         if isinstance(key, Inner) and not key.text:  # a store: its contents are the owner's
-            rule = rule_for(type(value), "to")
-            if isinstance(rule, Container) and not isinstance(value, set):
-                _add_parts(part, rule.split(value), key.holds_attributes or rule.by_attribute, path)
+            store = handler_of(value, "to")
+            if isinstance(store, Container) and type(value) is not set and id(value) not in tangled:
+                _add_parts(part, value, store, key, tangled)
             continue
-        part.children.append(_describe(value, path + render_step(key, by_attribute)))
+        step = step_into(obj, opener, key, reached_by)
+        part.children.append(_describe(value, f"{part.path}{step}", tangled))
+
+
+def _array_bytes(values: list[Any]) -> int:
+    """Of the NumPy arrays among these plain values, or rows of them."""
+    numpy = sys.modules.get("numpy")
+    flat = (item for row in values for item in (row if type(row) in (list, tuple) else (row,)))
+    return sum(v.nbytes for v in flat if issubclass(type(v), numpy.ndarray)) if numpy else 0
 
 
 def _tensor_part(tensor: Tensor, path: str, rule: str, pin_rule: str) -> Part:

@@ -1,10 +1,8 @@
-"""`to`, `pin_memory` and `record_stream`: the walk joined to a transfer."""
+"""`to`, `pin_memory` and `record_stream`: a flattened batch joined to a transfer."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
-from contextvars import ContextVar
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,17 +12,20 @@ from .._compat.compiler import outside_graph
 from .._devices import DeviceLike, cuda_is_off_limits, pin_target, resolve, selected
 from .._transfer.move import move, record
 from .._transfer.pinning import pin_all
-from .._transfer.sharing import move_sharing
-from .._tree.diagnostics import warn_if_not_cast
-from .._tree.methods import Method
-from .._tree.walk import Walk
+from .._tree.copies import private_copy
+from .._tree.flatten import Flat
+from ..fields import Fields
+from .options import MoveOptions
+from .options import Skip as Skip
+from .options import check_dtype as check_dtype
+from .options import skipped_names as skipped_names
+from .own_to import call_own_to as _call_own_to
+from .own_to import unpassed
 from .traced import traced_to
 
 T = TypeVar("T")
-Skip: TypeAlias = str | Iterable[Hashable]
 
-# The options that an object's own `to` has no parameter for. If it calls `to`, they apply there.
-_unpassed: ContextVar[dict[str, Any] | None] = ContextVar("unpassed", default=None)
+_DEVICE_ONLY = MoveOptions()
 
 
 def to(
@@ -34,12 +35,14 @@ def to(
     dtype: torch.dtype | None = None,
     non_blocking: bool = False,
     skip: Skip = (),
+    fields: Fields | None = None,
     keep_sharing: bool = False,
+    memory_format: torch.memory_format | None = None,
 ) -> T:
     """Move every tensor in `obj` to `device`, and keep everything else.
 
     Each tensor is what `tensor.to(device)` would give, though small ones travel together.
-    `obj` is not modified.
+    `obj` is not modified, unless a class's own `to` does that.
 
     Args:
         obj: A tensor, or any nesting of containers.
@@ -47,27 +50,55 @@ def to(
         dtype: A floating-point dtype to cast floating-point tensors to.
         non_blocking: Do not wait for a copy to CUDA. Other moves are always complete on return.
         skip: Keys or attribute names, at any depth, whose values stay where they are.
+        fields: Policies from `pinproto.fields`. `Host` and `KeepDtype` are the ones that apply.
         keep_sharing: Keep a repeated tensor one object, and views of one storage shared.
+        memory_format: The layout for those tensors whose rank it fits.
+
+    Returns:
+        A batch of the same classes as `obj`.
+
+    Raises:
+        TypeError: An argument is of the wrong kind.
+        ValueError: The device is unknown, or tensors are in a cycle or nested past 100 levels.
+
+    Examples:
+        >>> import torch, pinproto
+        >>> batch = pinproto.to({"x": torch.rand(2), "names": ["a", "b"]}, "meta")
+        >>> batch["x"].device, batch["names"]
+        (device(type='meta'), ['a', 'b'])
     """
-    names = None if skip == () else skipped_names(skip)
-    if dtype is not None:
-        check_dtype(dtype)
     if is_dynamo_compiling():
-        options = device, dtype, non_blocking, tuple(names or ()), keep_sharing
-        traced: T = traced_to(obj, *options, _move_outside_graph)
+        traced: T = traced_to(
+            obj,
+            device,
+            _to_outside_graph,
+            dtype=dtype,
+            non_blocking=non_blocking,
+            skip=skip,
+            fields=fields,
+            keep_sharing=keep_sharing,
+            memory_format=memory_format,
+        )
         return traced
-    if (outer := _unpassed.get()) is not None:
-        dtype, keep_sharing = dtype or outer.get("dtype"), keep_sharing or "keep_sharing" in outer
-        names = (names or frozenset()).union(outer.get("skip", ()))
+    if dtype or skip != () or fields is not None or keep_sharing or memory_format or unpassed.get():
+        options = MoveOptions.checked(
+            dtype=dtype,
+            skip=skip,
+            fields=fields,
+            keep_sharing=keep_sharing,
+            memory_format=memory_format,
+        )
+        return move_batch(obj, resolve(device), options, non_blocking)
+    # The commonest call, which on a small batch is mostly overhead.
     target = resolve(device)
     bare: Any = obj
-    if type(obj) is Tensor and dtype is None and not bare.__dict__ and bare.device == target:
+    if type(obj) is Tensor and not bare.__dict__ and bare.device == target:
         return obj
-    walk = Walk(obj, "to", target if dtype is None else None, names)
+    flat = Flat(obj, "to", target, None, target)
     moved: T = (
-        _finish(walk, target, dtype, non_blocking, keep_sharing)
-        if walk.leaves or walk.objects
-        else walk.rebuild()
+        _finish(flat, target, _DEVICE_ONLY, non_blocking)
+        if flat.tensors or flat.calls
+        else flat.rebuild()
     )
     return moved
 
@@ -81,12 +112,23 @@ def pin_memory(obj: T, device: DeviceLike | None = None) -> T:
     Args:
         obj: A tensor, or any nesting of containers.
         device: Where the batch is going. By default the current CUDA device, if there is one.
+
+    Returns:
+        A batch of the same classes as `obj`.
+
+    Raises:
+        ValueError: The device is unknown, or tensors are in a cycle or nested past 100 levels.
+
+    Examples:
+        >>> import torch, pinproto
+        >>> pinproto.pin_memory({"x": torch.ones(2)}, "cpu")
+        {'x': tensor([1., 1.])}
     """
     if cuda_is_off_limits():
         return obj
     target = pin_target(device)
     if target.type != "cuda":
-        unpinned: T = Walk(obj, "pin_memory", warn=False).rebuild()
+        unpinned: T = Flat(obj, "pin_memory", warn=False).rebuild()
         return unpinned
     return pin_for_gpu(obj, target)
 
@@ -97,78 +139,89 @@ def record_stream(obj: object, stream: torch.Stream) -> None:
     Args:
         obj: A tensor, or any nesting of containers. Host tensors are ignored.
         stream: The stream that reads the batch, when another stream allocated it.
+
+    Raises:
+        TypeError: `stream` is not a stream.
+
+    Examples:
+        >>> import torch, pinproto
+        >>> pinproto.record_stream({"x": torch.ones(2)}, torch.Stream("cpu"))
     """
     if not isinstance(stream, torch.Stream):
         raise TypeError(f"stream must be a torch.cuda.Stream, not {stream!r}")
-    walk = Walk(obj, "record_stream")
-    record(walk.tensors, stream)
-    walk.call_methods(lambda method, owner: method(owner, stream))
+    flat = Flat(obj, "record_stream")
+    record(flat.tensors, stream)
+    flat.call_methods(lambda call: call.method(call.obj, stream))
 
 
 def pin_for_gpu(obj: T, gpu: torch.device, warn: bool = True) -> T:
     with selected(gpu):
-        walk = Walk(obj, "pin_memory", warn=warn)
-        pinned = pin_all(walk.tensors, walk.blame)
-        walk.call_methods(lambda method, owner: method(owner, gpu))
-        result: T = walk.rebuild(pinned)
+        flat = Flat(obj, "pin_memory", warn=warn)
+        pinned = pin_all(flat.tensors, flat.blame)
+        if flat.calls:
+            flat.call_methods(lambda call: call.method(call.obj, gpu))
+        result: T = flat.rebuild(pinned)
     return result
 
 
-def call_own_to(
-    method: Method,
-    obj: Any,
-    target: torch.device,
-    dtype: torch.dtype | None,
-    non_blocking: bool,
-    skip: frozenset[Hashable] | None,
-    keep_sharing: bool = False,
-) -> Any:
-    options = {"dtype": dtype, "skip": skip or (), "keep_sharing": keep_sharing}
-    unpassed = {k: value for k, value in options.items() if value and k not in method.options}
-    token = _unpassed.set(unpassed or None)
-    try:
-        moved = method(obj, target, non_blocking=non_blocking, **options)
-    finally:
-        _unpassed.reset(token)
-    if "dtype" in unpassed:
-        warn_if_not_cast(moved, target, unpassed["dtype"])
+def move_batch(
+    obj: T, target: torch.device, options: MoveOptions, non_blocking: bool, protect: bool = False
+) -> T:
+    """`to`, for a resolved device and checked options.
+
+    With `protect`, an object's own `to` runs on a copy, in case it works in place.
+    """
+    outer = unpassed.get()
+    if outer is not None:
+        options = _combined(options, outer)
+    there = target if options.dtype is None and options.memory_format is None else None
+    # An inner call sees only a part of the batch, so a name that it lacks is no mistake.
+    flat = Flat(obj, "to", there, options.scope, target, check_names=outer is None)
+    if protect:
+        flat.call_methods(lambda call: private_copy(call.obj))
+    moved: T = _finish(flat, target, options, non_blocking)
     return moved
 
 
-def skipped_names(skip: Skip) -> frozenset[Hashable]:
-    if isinstance(skip, str):
-        return frozenset([skip])
-    if not isinstance(skip, Iterable):
-        raise TypeError(f"skip must be a name or a collection of names, not {skip!r}")
-    return frozenset(skip)
+def _combined(own: MoveOptions, outer: MoveOptions) -> MoveOptions:
+    scope = own.scope.extended(outer.scope) if own.scope and outer.scope else None
+    return MoveOptions(
+        own.dtype or outer.dtype,
+        scope or own.scope or outer.scope,
+        own.keep_sharing or outer.keep_sharing,
+        own.memory_format or outer.memory_format,
+    )
 
 
-def check_dtype(dtype: torch.dtype) -> None:
-    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
-        raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
-
-
-def _finish(
-    walk: Walk,
-    target: torch.device,
-    dtype: torch.dtype | None,
-    non_blocking: bool,
-    keep_sharing: bool,
-) -> Any:
-    if keep_sharing:
-        moved = move_sharing(
-            walk.tensors, lambda ts, blame: move(ts, target, dtype, non_blocking, blame), walk.blame
-        )
+def _finish(flat: Flat, target: torch.device, options: MoveOptions, non_blocking: bool) -> Any:
+    if not flat.tensors:
+        moved = []
+    elif options is _DEVICE_ONLY:
+        moved = move(flat.tensors, target, None, non_blocking, flat.blame)
     else:
-        moved = move(walk.tensors, target, dtype, non_blocking, walk.blame)
-    if walk.objects:
-        may_overlap = non_blocking and target.type == "cuda"
-        walk.call_methods(
-            lambda method, owner: call_own_to(
-                method, owner, target, dtype, may_overlap, walk.skip, keep_sharing
-            )
+        moved = move(
+            flat.tensors,
+            target,
+            options.dtype,
+            non_blocking,
+            flat.blame,
+            uncast=flat.uncast,
+            memory_format=options.memory_format,
+            keep_sharing=options.keep_sharing,
         )
-    return walk.rebuild(moved, keep_sharing)
+    if flat.calls:
+        flat.call_methods(lambda call: _call_own_to(call, call.obj, target, options, non_blocking))
+    return flat.rebuild(moved, options.keep_sharing)
 
 
-_move_outside_graph = outside_graph(to)
+def call_own_to(
+    method: Any, obj: Any, gpu: torch.device, dtype: Any, non_blocking: bool, skip: Any
+) -> Any:
+    from .._tree.flatten import Call
+    from .._tree.selectors import Scope
+
+    call = Call(method, [obj], 0, Scope.of(None, skip or ()))
+    return _call_own_to(call, obj, gpu, MoveOptions(dtype), non_blocking)
+
+
+_to_outside_graph = outside_graph(to)

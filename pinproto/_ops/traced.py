@@ -7,7 +7,7 @@ recursion over the built-in containers, and leaves the graph for any other type.
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -16,21 +16,26 @@ from torch import Tensor
 
 from .._compat.compiler import constant_in_graph
 from .._devices import DeviceLike
+from .._transfer.convert import fits
 from .._transfer.single import cast_for
 from .._tree.attributes import compiled_base, state_of
-from .._tree.registry import rule_for
-from .._tree.rule import PLAIN
-from .._tree.structures import structure_rule
+from .._tree.handlers import PLAIN, Container
+from .._tree.registry import REGISTRY
+from .._tree.structures import structure_handler
+from ..fields import Fields, Host, KeepDtype
+from .options import Skip, check_dtype, skipped_names
 
 
 @constant_in_graph
 def _kind(cls: type) -> str:
-    """Which of the simple cases the walk's rule for `cls` amounts to, if any."""
-    rule = rule_for(cls, "to")
-    if rule is PLAIN:
+    """Which of the simple cases the handler for `cls` amounts to, if any."""
+    handler = REGISTRY.handler(cls, "to")
+    if handler is PLAIN:
         return "plain"
-    structure = structure_rule(cls)
-    if structure is None or structure.label != rule.label:  # registered, or has its own `to`
+    structure = structure_handler(cls)
+    if structure is None or structure.label != handler.label:  # registered, or has its own `to`
+        return ""
+    if isinstance(handler, Container) and handler.fields:
         return ""
     if issubclass(cls, tuple):  # a subclass of a named tuple may have its own constructor
         return "named tuple" if "_fields" in vars(cls) else ""
@@ -41,45 +46,71 @@ def _kind(cls: type) -> str:
 def traced_to(
     obj: Any,
     device: DeviceLike,
+    eager_to: Callable[..., Any],
+    *,
     dtype: torch.dtype | None,
     non_blocking: bool,
-    skip: tuple[Hashable, ...],
+    skip: Skip,
+    fields: Fields | None,
     keep_sharing: bool,
-    eager_to: Callable[..., Any],
+    memory_format: torch.memory_format | None,
 ) -> Any:
     target = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    names = () if skip == () else tuple(skipped_names(skip))
+    policies = dict(fields) if fields else {}
+    if dtype is not None:
+        check_dtype(dtype)
 
-    def named(key: Any, value: Any) -> Any:
-        return value if key in skip else visit(value)
+    def eager(value: Any, dtype: torch.dtype | None) -> Any:
+        return eager_to(
+            value,
+            device,
+            dtype=dtype,
+            non_blocking=non_blocking,
+            skip=names,
+            fields=fields,
+            keep_sharing=keep_sharing,
+            memory_format=memory_format,
+        )
 
-    def visit(value: Any) -> Any:
+    def named(key: Any, value: Any, dtype: torch.dtype | None) -> Any:
+        given = policies.get(key, ())
+        kinds = [type(policy) for policy in (given if isinstance(given, tuple) else (given,))]
+        if key in names or (Host in kinds and target.type != "cpu"):
+            return value
+        return visit(value, None if Host in kinds or KeepDtype in kinds else dtype)
+
+    def visit(value: Any, dtype: torch.dtype | None) -> Any:
         cls = type(value)
         if value is None or cls in (str, int, float, bool):
             return value
-        if keep_sharing:  # storages are not known while tracing
-            pass
-        elif cls is Tensor or cls is torch.nn.Parameter:
+        if cls is Tensor or cls is torch.nn.Parameter:
             overlap = non_blocking and target.type == "cuda"
-            return value.to(device=target, dtype=cast_for(value, dtype), non_blocking=overlap)
-        elif cls in (list, tuple, set, frozenset):
-            return cls([visit(item) for item in value])
-        elif cls is deque:
-            return deque([visit(item) for item in value], value.maxlen)
-        elif cls in (dict, OrderedDict, defaultdict):
+            moved = value.to(device=target, dtype=cast_for(value, dtype), non_blocking=overlap)
+            if memory_format is not None and fits(moved, memory_format):
+                return moved.contiguous(memory_format=memory_format)
+            return moved
+        if cls in (list, tuple, set, frozenset):
+            return cls([visit(item, dtype) for item in value])
+        if cls is deque:
+            return deque([visit(item, dtype) for item in value], value.maxlen)
+        if cls in (dict, OrderedDict, defaultdict):
             new: Any = defaultdict(value.default_factory) if cls is defaultdict else cls()
             for key, item in value.items():
-                new[key] = named(key, item)
+                new[key] = named(key, item, dtype)
             return new
-        elif _kind(cls) == "plain":
+        if _kind(cls) == "plain":
             return value
-        elif _kind(cls) == "named tuple":
-            return cls(*[named(name, getattr(value, name)) for name in cls._fields])
-        elif _kind(cls) == "dataclass":
+        if _kind(cls) == "named tuple":
+            return cls(*[named(name, getattr(value, name), dtype) for name in cls._fields])
+        if _kind(cls) == "dataclass":
             new = object.__new__(cls)
             for name, item in value.__dict__.items():
-                object.__setattr__(new, name, named(name, item))
+                object.__setattr__(new, name, named(name, item, dtype))
             return new
-        options = {"dtype": dtype, "non_blocking": non_blocking, "keep_sharing": keep_sharing}
-        return eager_to(value, device, skip=skip, **options)
+        return eager(value, dtype)
 
-    return visit(obj)
+    # Storages are not known while tracing, and a path is not followed here.
+    if keep_sharing or not all([isinstance(selector, str) for selector in policies]):  # noqa: C419
+        return eager(obj, dtype)
+    return visit(obj, dtype)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import lru_cache
 from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
-from .rule import Container, Inner
+from .handlers import Container, Inner
 
 _raw_getattr = object.__getattribute__
 _inner = lru_cache(maxsize=None)(Inner)
@@ -21,6 +21,7 @@ class State:
     def __init__(self, cls: type) -> None:
         self.cls = cls
         self.has_dict = cls.__dictoffset__ != 0
+        self.blank = blank_maker(cls)
         self.slots = {
             name: member
             for base in reversed(cls.__mro__)
@@ -69,26 +70,24 @@ def blank_maker(cls: type) -> Callable[[Any], Any]:
 
 
 def by_attributes(
-    cls: type,
-    label: str,
-    *,
-    stay: Collection[str] = (),
-    is_store: Callable[[str, Any], bool] | None = None,
+    cls: type, label: str, *, is_store: Callable[[str, Any], bool] | None = None
 ) -> Container:
-    """A rule whose parts are the instance's attributes.
+    """A handler whose parts are the instance's attributes.
 
-    Those named in `stay` are carried over as they are. Those that `is_store` picks hold the
-    object's own contents: users do not name them, and a copy never shares them.
+    Those that `is_store` picks hold the object's own contents: users do not name them, and a copy
+    never shares them.
     """
-    state, blank = state_of(cls), blank_maker(cls)
-    if not stay and is_store is None:
+    state = state_of(cls)
+    blank = state.blank
+    if is_store is None:
+        if state.has_dict and not state.slots and compiled_base(cls) is object:
+            return Container(label, _copy_of_dict, _with_dict)
         return Container(label, state.read, lambda obj, parts: state.write(blank(obj), parts))
 
     def split(obj: Any) -> dict[Any, Any]:
         return {
-            _inner(name) if is_store and is_store(name, value) else name: value
+            _inner(name) if is_store(name, value) else name: value
             for name, value in state.read(obj).items()
-            if name not in stay
         }
 
     def join(obj: Any, parts: dict[Any, Any]) -> Any:
@@ -101,6 +100,16 @@ def by_attributes(
         return state.write(blank(obj), values)
 
     return Container(label, split, join)
+
+
+def _copy_of_dict(obj: Any) -> dict[Any, Any]:
+    return {**_raw_getattr(obj, "__dict__")}
+
+
+def _with_dict(obj: Any, parts: dict[Any, Any]) -> Any:
+    new = object.__new__(type(obj))
+    _raw_getattr(new, "__dict__").update(parts)
+    return new
 
 
 def is_mutable_builtin(value: Any) -> bool:

@@ -3,31 +3,31 @@
 from __future__ import annotations
 
 import inspect
-import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from inspect import Parameter
 from types import CodeType, FrameType
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
-Operation: TypeAlias = Literal["to", "pin_memory", "record_stream"]
+from ..protocols import SupportsTo
+from .handlers import MethodName
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-_DEVICE_NAME = re.compile(r"device|(^|_)(dev|gpu|cuda|rank)($|_)")
-_PLACE_NAME = re.compile(r"d|target|where|dst|dest|destination|loc|location|place|arg")
-_LOOSE_ANNOTATION = re.compile(r"\b(str|int|Any|object|_empty)\b")
+_OPTIONS = ("non_blocking", "dtype", "skip", "fields", "keep_sharing", "memory_format")
 
 
 @dataclass(frozen=True, eq=False)
 class Method:
     """How to call one class's method."""
 
-    name: Operation
+    name: MethodName
     # The parameter that takes the device or stream: "" by position, None if there is none.
     target: str | None
-    # The options of `to` that it names, and whether each is passed even when it is unset.
+    # The options of `to` that it takes, and whether each is passed even when it is unset.
     options: Mapping[str, bool] = field(default_factory=dict)
+    # A `to` that says nothing of devices may convert units, so it is called only for tensors.
+    needs_tensors: bool = False
     bodies: frozenset[CodeType] = frozenset()
 
     def __call__(self, obj: Any, target: Any, **offered: Any) -> Any:
@@ -45,8 +45,8 @@ class Method:
     def running_on(self) -> set[int]:
         """The ids of the objects on which this thread is inside the method.
 
-        The stack also shows a call that the user made, which a flag of ours would miss: the
-        method would then run twice.
+        A method may hand its object to pinproto. When the user called that method, only the stack
+        shows it: with a flag of ours, the method would run twice.
         """
         running = set()
         frame: FrameType | None = sys._getframe()
@@ -63,16 +63,19 @@ class Method:
 _CALL = Method.__call__.__code__
 
 
-def read_method(owner: type, name: Operation) -> Method | None:
-    """The method that `owner` itself defines, or None if that attribute is something else."""
+def read_method(cls: type, owner: type, name: MethodName) -> Method | None:
+    """The method that `cls` gets from `owner`, or None if that attribute is something else."""
     function = getattr(owner, name, None)
     if (
         not (callable(function) and inspect.isroutine(function))
         or isinstance(vars(owner)[name], staticmethod | classmethod)
         or name in getattr(owner, "__dataclass_fields__", ())
+        or getattr(owner, "_is_protocol", False)  # a declaration, whose body does nothing
     ):
         return None
-    parameters = _parameters(function)
+    parameters = parameters_of(function)
+    if parameters and parameters[0].kind not in _VARIADIC:
+        del parameters[0]  # self
     bodies = frozenset(
         code
         for base in owner.__mro__
@@ -80,51 +83,58 @@ def read_method(owner: type, name: Operation) -> Method | None:
     )
     if name == "record_stream":
         return Method(name, "", bodies=bodies)
-    named = {
-        p.name: p for p in parameters or () if p.kind not in (*_VARIADIC, Parameter.POSITIONAL_ONLY)
-    }
     if name == "pin_memory":
-        by_position = parameters and parameters[0].name == "device" and "device" not in named
-        target = "device" if "device" in named else "" if by_position else None
+        device = next((p for p in parameters or () if p.name == "device"), None)
+        if device is None:
+            return Method(name, None, bodies=bodies)
+        target = "" if device.kind is Parameter.POSITIONAL_ONLY else "device"
         return Method(name, target, bodies=bodies)
     if parameters is None:  # compiled, with its signature in its docstring at best
-        return Method(name, "") if "device" in (function.__doc__ or "").lower() else None
-    target = _device_parameter(parameters)
-    if target is None:
-        return None
-    options: dict[str, bool] = {
-        option: option == "non_blocking" or named[option].default is Parameter.empty
-        for option in ("non_blocking", "dtype", "skip", "keep_sharing")
-        if option in named
-    }
-    return Method(name, target, options, bodies)
+        return Method(name, "", needs_tensors="device" not in (function.__doc__ or "").lower())
+    return _read_to(parameters, SupportsTo in cls.__mro__, bodies)
 
 
-def _parameters(function: Callable[..., Any]) -> list[Parameter] | None:
-    """The parameters after `self`."""
+def parameters_of(function: Callable[..., Any]) -> list[Parameter] | None:
+    """None for a compiled function that has no signature."""
     try:
-        parameters = list(inspect.signature(function).parameters.values())
+        if sys.version_info >= (3, 14):
+            from annotationlib import Format
+
+            # An annotation may name something that was imported under TYPE_CHECKING.
+            signature = inspect.signature(function, annotation_format=Format.FORWARDREF)
+        else:
+            signature = inspect.signature(function)
     except ValueError:
         return None
-    return parameters if parameters and parameters[0].kind in _VARIADIC else parameters[1:]
+    return list(signature.parameters.values())
 
 
-def _device_parameter(parameters: list[Parameter]) -> str | None:
-    """Where a `to` takes its device, or None if it converts units or the like."""
-    if not parameters:
+def _read_to(
+    parameters: list[Parameter], declared: bool, bodies: frozenset[CodeType]
+) -> Method | None:
+    candidates = [p for p in parameters if p.name not in _OPTIONS]
+    if not candidates:
+        return None  # there is no way to give it a device
+    named_device = next(filter(_names_a_device, candidates), None)
+    device = named_device or candidates[0]
+    if device.kind is Parameter.VAR_KEYWORD:
+        target = "device"
+    elif device is parameters[0] and device.kind is not Parameter.KEYWORD_ONLY:
+        target = ""
+    elif device.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY):
+        target = device.name
+    else:
         return None
-    first = parameters[0]
-    for parameter in parameters:
-        if parameter.kind not in _VARIADIC and _DEVICE_NAME.search(parameter.name):
-            positional = parameter is first and first.kind is not Parameter.KEYWORD_ONLY
-            return "" if positional else parameter.name
-    if first.kind is Parameter.VAR_KEYWORD:
-        return "device"
-    annotation = str(first.annotation)
-    vague = first.kind is Parameter.VAR_POSITIONAL or _PLACE_NAME.fullmatch(first.name)
-    about_devices = (
-        "device" in annotation.lower()
-        or any(p.name == "non_blocking" for p in parameters[1:])
-        or (vague and _LOOSE_ANNOTATION.search(annotation))
-    )
-    return "" if about_devices and first.name != "dtype" else None
+    options = {
+        p.name: p.name == "non_blocking" or p.default is Parameter.empty
+        for p in parameters
+        if p.name in _OPTIONS and p.kind not in (*_VARIADIC, Parameter.POSITIONAL_ONLY)
+    }
+    is_protocol = declared or "non_blocking" in options or device.kind in _VARIADIC
+    if parameters[-1].kind is Parameter.VAR_KEYWORD:
+        options.setdefault("non_blocking", False)
+    return Method("to", target, options, not (is_protocol or named_device), bodies)
+
+
+def _names_a_device(parameter: Parameter) -> bool:
+    return "device" in f"{parameter.name} {parameter.annotation}".lower()

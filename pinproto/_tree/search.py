@@ -1,9 +1,8 @@
-"""Finds tensors by looking at raw state, for objects that no rule opens."""
+"""Finds tensors by looking at raw state, for objects that no handler opens."""
 
 from __future__ import annotations
 
 import enum
-import json
 import logging
 import types
 from collections import deque
@@ -15,20 +14,13 @@ from torch import Tensor
 
 from .._compat.tensors import is_wrapper_subclass
 from .attributes import state_of
+from .paths import path_step
 
 # These are never data of the batch, whatever they refer to.
 NEVER_DATA = (type, types.ModuleType, types.FunctionType, enum.Enum, logging.Logger)
 SCALARS: frozenset[type] = frozenset({str, bytes, int, float, bool, complex, types.NoneType})
 # For searches that run on every batch: an object may refer to a whole dataset.
 SEARCH_BUDGET = 32
-
-
-def path_step(key: Any, by_attribute: bool) -> str:
-    if not isinstance(key, str):
-        return f"[{key!r}]"
-    if by_attribute and key.isidentifier():
-        return f".{key}"
-    return f"[{json.dumps(key, ensure_ascii=False)}]"
 
 
 def contents(obj: Any) -> Iterator[tuple[Any, bool, Any]]:
@@ -68,3 +60,7 @@ def find_tensors(obj: Any, budget: int | None = None) -> Iterator[tuple[str, Ten
 
 def holds_data(value: Any) -> bool:
     return issubclass(type(value), Tensor) and not is_wrapper_subclass(type(value))
+
+
+def holds_tensors(obj: Any, budget: int | None = None) -> bool:
+    return next(find_tensors(obj, budget), None) is not None

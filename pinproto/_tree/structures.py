@@ -1,4 +1,4 @@
-"""Rules for the standard containers, their subclasses, and record classes."""
+"""Handlers for the standard containers, their subclasses, and record classes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 from .._compat.pytree import PYTREE_NODES
 from .attributes import by_attributes, compiled_base, is_mutable_builtin, state_of, unshared
-from .rule import Container, Inner, Parts
+from .handlers import Container, Inner, Parts
 from .search import SEARCH_BUDGET, find_tensors
 
 _ATTRIBUTES = Inner("attributes", holds_attributes=True)
@@ -22,32 +22,32 @@ _VIEWS: dict[type, Callable[[list[Any]], Any]] = {
 _MISSING = object()
 
 
-def structure_rule(cls: type) -> Container | None:
+def structure_handler(cls: type) -> Container | None:
     if issubclass(cls, dict):
-        return with_attributes(cls, _dict_rule(cls))
+        return with_attributes(cls, _dict_handler(cls))
     if issubclass(cls, tuple):
-        return with_attributes(cls, _tuple_rule(cls))
+        return with_attributes(cls, _tuple_handler(cls))
     if issubclass(cls, list | deque | set | frozenset):
-        return with_attributes(cls, _collection_rule(cls))
+        return with_attributes(cls, _collection_handler(cls))
     if dataclasses.is_dataclass(cls):
         return by_attributes(cls, "dataclass")
     if hasattr(cls, "__attrs_attrs__"):
-        return _attrs_rule(cls)
+        return _attrs_handler(cls)
     if hasattr(cls, "__pydantic_fields_set__") or hasattr(cls, "__fields_set__"):
         return by_attributes(cls, "pydantic model", is_store=lambda name, _: name.endswith("__"))
     if issubclass(cls, SimpleNamespace):
         return by_attributes(cls, "namespace")
     if issubclass(cls, ChainMap):
-        return _chain_map_rule(cls)
+        return _chain_map_handler(cls)
     is_collection = issubclass(cls, Mapping | Sequence | Set)
     label = "mapping" if issubclass(cls, Mapping) else "sequence"
     if is_collection and state_of(cls) and compiled_base(cls) is object:
         # Whatever its interface, a collection written in Python keeps its items in attributes.
-        return _python_collection_rule(cls, label)
+        return _python_collection_handler(cls, label)
     if make := next((make for view, make in _VIEWS.items() if issubclass(cls, view)), None):
         return Container("dict view", list, lambda obj, parts: make(parts), by_attribute=False)
     if cls in PYTREE_NODES:
-        return _pytree_rule(cls)
+        return _pytree_handler(cls)
     if is_collection:
         split = dict if issubclass(cls, Mapping) else list
         return Container(label, split, lambda obj, parts: type(obj)(parts), by_attribute=False)
@@ -55,43 +55,45 @@ def structure_rule(cls: type) -> Container | None:
 
 
 def _holds_items(name: str, value: Any) -> bool:
-    return is_mutable_builtin(value) or issubclass(type(value), Mapping | tuple)
-
-
-def _is_back_reference(name: Any, value: Any) -> bool:
-    """Configuration trees point back at their parent, which is not part of their contents."""
+    """Whether it is a standard container. One of the user's classes is an attribute like any."""
     cls = type(value)
-    named = name in ("parent", "_parent", "__parent")
-    return named and cls not in (dict, list, tuple) and issubclass(cls, Mapping | Sequence)
+    is_container = is_mutable_builtin(value) or issubclass(cls, Mapping | tuple)
+    return is_container and cls.__module__ in ("builtins", "collections")
 
 
-def _python_collection_rule(cls: type, label: str) -> Container:
-    rule, state = by_attributes(cls, label, is_store=_holds_items), state_of(cls)
+def _python_collection_handler(cls: type, label: str) -> Container:
+    handler, state = by_attributes(cls, label, is_store=_holds_items), state_of(cls)
     is_mapping = issubclass(cls, Mapping)
+
+    def join(obj: Any, parts: dict[Any, Any]) -> Any:
+        before = state.read(obj)
+        for key, part in parts.items():
+            if part is before.get(key, _MISSING):  # it may hold or index the items
+                parts[key] = unshared(part)
+        return handler.join(obj, parts)
 
     def split(obj: Any) -> Parts:
         values = state.read(obj)
         first = next(iter(obj), None) if is_mapping else None
         if first in values and obj[first] is values[first]:
             return values  # its attributes are its items
-        parts: Any = rule.split(obj)
-        return {k: v for k, v in parts.items() if not _is_back_reference(getattr(k, "name", k), v)}
+        return handler.split(obj)
 
-    return dataclasses.replace(rule, split=split)
+    return dataclasses.replace(handler, split=split, join=join)
 
 
-def _attrs_rule(cls: type) -> Container:
-    rule = by_attributes(cls, "attrs class")
+def _attrs_handler(cls: type) -> Container:
+    handler = by_attributes(cls, "attrs class")
 
     def join(obj: Any, parts: dict[Any, Any]) -> Any:
         if "_attrs_cached_hash" in parts:  # it is that of the old tensors
             parts["_attrs_cached_hash"] = None
-        return rule.join(obj, parts)
+        return handler.join(obj, parts)
 
-    return dataclasses.replace(rule, join=join)
+    return dataclasses.replace(handler, join=join)
 
 
-def _dict_rule(cls: type) -> Container:
+def _dict_handler(cls: type) -> Container:
     base: Any = OrderedDict if issubclass(cls, OrderedDict) else dict
     has_factory = issubclass(cls, defaultdict)
 
@@ -109,18 +111,18 @@ def _dict_rule(cls: type) -> Container:
     return Container("mapping", lambda obj: dict(base.items(obj)), join, by_attribute=False)
 
 
-def _chain_map_rule(cls: type) -> Container:
-    rule = by_attributes(cls, "mapping", is_store=_holds_items)
+def _chain_map_handler(cls: type) -> Container:
+    handler = by_attributes(cls, "mapping", is_store=_holds_items)
 
     def join(obj: Any, parts: dict[Any, Any]) -> Any:
-        new = rule.join(obj, parts)
+        new = handler.join(obj, parts)
         new.maps[0] = unshared(new.maps[0])  # every write goes there, tensors in it or not
         return new
 
-    return dataclasses.replace(rule, join=join)
+    return dataclasses.replace(handler, join=join)
 
 
-def _tuple_rule(cls: Any) -> Container:
+def _tuple_handler(cls: Any) -> Container:
     # A struct sequence, such as the result of `torch.max`, allows only its own constructor.
     is_struct = hasattr(cls, "n_sequence_fields")
     make: Callable[..., Any] = cls.__new__ if is_struct else tuple.__new__
@@ -134,7 +136,7 @@ def _tuple_rule(cls: Any) -> Container:
     )
 
 
-def _collection_rule(cls: type) -> Container:
+def _collection_handler(cls: type) -> Container:
     base: Any = next(b for b in (list, deque, set, frozenset) if issubclass(cls, b))
 
     def join(obj: Any, parts: list[Any]) -> Any:
@@ -149,7 +151,7 @@ def _collection_rule(cls: type) -> Container:
 
 
 def with_attributes(cls: type, items: Container) -> Container:
-    """Extend a built-in container's rule to the attributes that a subclass adds."""
+    """Extend a built-in container's handler to the attributes that a subclass adds."""
     state = state_of(cls)
     if not state:
         return items
@@ -163,7 +165,7 @@ def with_attributes(cls: type, items: Container) -> Container:
         own = {
             name: value
             for name, value in state.read(obj).items()
-            if not _is_back_reference(name, value) and not mirrors_item(obj, name, value)
+            if not mirrors_item(obj, name, value)
         }
         if own:
             parts = parts if isinstance(parts, dict) else _Indexed(enumerate(parts))
@@ -196,7 +198,7 @@ class _Indexed(dict[Any, Any]):
     """A sequence's items, held by index so that its attributes fit beside them."""
 
 
-def _pytree_rule(cls: type) -> Container:
+def _pytree_handler(cls: type) -> Container:
     node, state = PYTREE_NODES[cls], state_of(cls)
 
     def split(obj: Any) -> Parts:

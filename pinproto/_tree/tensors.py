@@ -1,7 +1,9 @@
-"""Rules for tensors that carry a class or attributes of their own."""
+"""Handlers for tensors that carry a class or attributes of their own."""
 
 from __future__ import annotations
 
+import dataclasses
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,14 +16,13 @@ from .._compat.tensors import (
     make_subclass,
 )
 from .attributes import state_of
-from .methods import Operation
-from .rule import DATA, OPAQUE, Container, Inner, Rule
+from .handlers import DATA, OPAQUE, Container, Handler, Inner, Operation
 
 
-def tensor_rule(cls: type[Tensor], operation: Operation) -> Rule:
+def tensor_handler(cls: type[Tensor], operation: Operation) -> Handler:
     if is_wrapper_subclass(cls):
-        if operation == "to":
-            return Container("tensor subclass", lambda obj: {DATA: obj}, _restored, is_tensor=True)
+        if operation not in ("pin_memory", "record_stream"):
+            return _WHOLE
         if hasattr(cls, "__tensor_flatten__"):
             return Container("tensor subclass", _inner_tensors, _from_inner_tensors, is_tensor=True)
         return OPAQUE
@@ -30,8 +31,25 @@ def tensor_rule(cls: type[Tensor], operation: Operation) -> Rule:
     return labelled_tensor(cls, "tensor" if cls is Tensor else "tensor subclass")
 
 
+def as_users_see_it(cls: type[Tensor], handler: Container) -> Container:
+    """`handler`, changed so that the tensor itself stands where its bare data or pieces did."""
+    if is_wrapper_subclass(cls):
+        return _WHOLE
+
+    def split(obj: Tensor) -> Any:
+        parts = handler.split(obj)
+        return {**parts, DATA: obj} if isinstance(parts, dict) and DATA in parts else parts
+
+    def join(obj: Tensor, parts: dict[Any, Any]) -> Any:
+        if DATA in parts:
+            parts[DATA] = plain_data(parts[DATA])
+        return handler.join(obj, parts)
+
+    return dataclasses.replace(handler, split=split, join=join)
+
+
 def labelled_tensor(cls: type[Tensor], label: str) -> Container:
-    """A rule for a class that is an ordinary tensor plus attributes."""
+    """A handler for a class that is an ordinary tensor plus attributes."""
     state = state_of(cls)
 
     def split(obj: Tensor) -> dict[Any, Any]:
@@ -89,15 +107,36 @@ def _restored(obj: Tensor, parts: dict[Any, Any]) -> Any:
     return state.write(new, parts | changed)
 
 
+@cache
+def _inner_key(name: str) -> Inner:
+    return Inner(name, f".{name}")
+
+
 def _inner_tensors(obj: Any) -> dict[Any, Any]:
     names, _ = obj.__tensor_flatten__()
-    return {Inner(name, f".{name}"): getattr(obj, name) for name in names}
+    parts = {_inner_key(name): getattr(obj, name) for name in names}
+    return {key: part for key, part in parts.items() if isinstance(part, Tensor)}
 
 
 def _from_inner_tensors(obj: Any, parts: dict[Any, Any]) -> Any:
-    if obj.requires_grad:  # a rebuild would cut it off from its graph
-        return obj
-    inner = {key.name: part for key, part in parts.items()}
-    _, context = obj.__tensor_flatten__()
+    names, context = obj.__tensor_flatten__()
+    inner = {name: parts.get(_inner_key(name), getattr(obj, name)) for name in names}
     new = type(obj).__tensor_unflatten__(inner, context, obj.size(), obj.stride())
+    if obj.requires_grad:
+        new = _SameValues.apply(obj, [new])
     return keep_attributes(obj, new)
+
+
+class _SameValues(torch.autograd.Function):
+    """Joins a rebuilt copy to the graph of its source."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, copy: list[Tensor]) -> Tensor:
+        return copy[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+_WHOLE = Container("tensor subclass", lambda obj: {DATA: obj}, _restored, is_tensor=True)

@@ -24,7 +24,7 @@ def test_variable_strides_stay_on_the_host_and_inverse_indices_move(conforms):
         stride_per_key_per_rank=[[3], [1]], inverse_indices=(["a", "b"], torch.zeros(2, 3).long())
     )
     conforms(example, host="_stride_per_key_per_rank")
-    moved = pinproto.to(example, "meta", skip="lengths")
+    moved = pinproto.to(example, "meta")
     assert moved.stride_per_key_per_rank() == [[3], [1]]
     assert moved.inverse_indices()[1].is_meta and moved.lengths().is_meta
 

@@ -1,0 +1,131 @@
+"""Copies of a batch that protect it from its source, or its source from an in-place `to`."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..fields import Host
+from .attributes import by_attributes
+from .flatten import items_of
+from .handlers import OPAQUE, Container, Handler
+from .outline import handler_of
+from .registry import REGISTRY
+from .search import SCALARS, SEARCH_BUDGET, find_tensors, holds_tensors
+from .selectors import NO_FIELDS, Scope, Skipped
+from .tangles import MAX_DEPTH
+
+_SCALARS = set(SCALARS)
+
+
+class _CycleError(Exception):
+    pass
+
+
+class _Copier:
+    """Rebuilds every container, whether or not it holds a tensor. What was shared stays shared."""
+
+    def __init__(self) -> None:
+        self._done: dict[Any, tuple[Any, Any]] = {}  # keeps each original alive, for its id
+        self._open: set[int] = set()
+
+    def copy(self, value: Any, key: Any, scope: Scope | None) -> Any:
+        """`scope` is None inside a field that is held back."""
+        if type(value) in SCALARS:
+            return value
+        if (done := self._done.get((id(value), scope))) is not None:
+            return done[1]
+        handler = self.handler(value, key)
+        if type(handler) is not Container:
+            new = self.leaf(value, scope)
+        elif id(value) in self._open or len(self._open) > MAX_DEPTH:
+            return self.back_reference(value)
+        else:
+            new = self._container(value, handler, scope)
+        self._done[id(value), scope] = value, new
+        return new
+
+    def _container(self, value: Any, handler: Container, scope: Scope | None) -> Any:
+        parts = handler.split(value)
+        is_index = type(parts) is not dict
+        if isinstance(parts, list) and _SCALARS.issuperset(map(type, parts)):
+            return handler.join(value, parts)
+        if scope is not None and type(value) not in (dict, list, tuple):
+            fields = REGISTRY.hooks(type(value)).fields
+            scope = scope.extended(fields) if fields else scope
+        self._open.add(id(value))
+        for key, part in list(items_of(parts)):
+            inside = scope
+            if scope:
+                policies, inside, _ = scope.field(key, is_index)
+                if any(isinstance(policy, Skipped | Host) for policy in policies):
+                    inside = None
+            parts[key] = self.copy(part, key, inside)
+        self._open.remove(id(value))
+        return handler.join(value, parts)
+
+    def handler(self, value: Any, key: Any) -> Handler:
+        return handler_of(value, "open", key)
+
+    def leaf(self, value: Any, scope: Scope | None) -> Any:
+        raise NotImplementedError
+
+    def back_reference(self, value: Any) -> Any:
+        return value
+
+
+class _Snapshot(_Copier):
+    def __init__(self, copy_tensor: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._copy_tensor = copy_tensor
+        numpy = sys.modules.get("numpy")
+        self._buffers = (bytearray, numpy.ndarray) if numpy else (bytearray,)
+
+    def leaf(self, value: Any, scope: Scope | None) -> Any:
+        if issubclass(type(value), Tensor):
+            return self._copy_tensor(value) if scope is None else value
+        return copy.copy(value) if issubclass(type(value), self._buffers) else value
+
+
+class _Private(_Copier):
+    def handler(self, value: Any, key: Any) -> Handler:
+        if issubclass(type(value), torch.nn.Parameter):
+            return OPAQUE
+        handler = super().handler(value, key)
+        if handler is OPAQUE and (not self._open or holds_tensors(value, SEARCH_BUDGET)):
+            return by_attributes(type(value), "attributes")
+        return handler
+
+    def leaf(self, value: Any, scope: Scope | None) -> Any:
+        return _alias(value) if issubclass(type(value), Tensor) else value
+
+    def back_reference(self, value: Any) -> Any:
+        raise _CycleError
+
+
+def snapshot(batch: Any, scope: Scope | None, copy_tensor: Callable[[Tensor], Tensor]) -> Any:
+    """A batch that shares with `batch` only the tensors that will move, and what no handler opens.
+
+    Containers and NumPy arrays are copied. Tensors that `scope` holds back go to `copy_tensor`.
+    """
+    return _Snapshot(copy_tensor).copy(batch, None, scope or NO_FIELDS)
+
+
+def private_copy(obj: Any) -> Any:
+    """A copy whose containers and tensors can be reassigned. Its tensors share their memory."""
+    try:
+        return _Private().copy(obj, None, NO_FIELDS)
+    except _CycleError:
+        return copy.deepcopy(obj, {id(t): _alias(t) for _, t in find_tensors(obj)})
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """Another tensor object, since a `to` may assign to `.data`, as a module's does."""
+    if type(tensor) is torch.nn.Parameter:
+        return torch.nn.Parameter(tensor.detach(), tensor.requires_grad)
+    return tensor.clone() if tensor.requires_grad else tensor.detach()

@@ -1,0 +1,475 @@
+"""From a batch to its tensors, and back."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from operator import is_, setitem
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat.tensors import is_wrapper_subclass
+from .._devices import CPU
+from ..fields import Host, KeepDtype
+from .attributes import state_of
+from .handlers import DATA, OPAQUE, Container, Handler, Operation, OwnMethod, Parts
+from .hidden import Hidden, path_to_hidden_tensor, warn_of_hidden
+from .methods import Method
+from .paths import Step, render, step_into
+from .registry import REGISTRY
+from .search import SEARCH_BUDGET, find_tensors, holds_tensors
+from .selectors import NO_FIELDS, Choice, Field, Scope, Skipped, report_near_misses
+from .tangles import MAX_DEPTH, Edge, untangle
+from .tensors import tensor_handler
+
+LONG = 8  # past this length, look for plain values in C before looping in Python
+_TRUSTED_CONTAINERS = 100_000  # past this many, make sure that the walk will end
+_ROWS = frozenset({list, tuple})
+_PLAIN, _HANDLERS = REGISTRY.plain, REGISTRY.handlers
+BUILT_INS: dict[type, Container] = {
+    dict: Container("mapping", dict.copy, lambda obj, parts: parts, by_attribute=False),
+    list: Container("sequence", list, lambda obj, parts: parts, by_attribute=False),
+    tuple: Container("sequence", list, lambda obj, parts: tuple(parts), by_attribute=False),
+}
+_TUPLE = BUILT_INS[tuple]
+
+
+@dataclass(slots=True)
+class Call:
+    """An object that does the work itself. It is at `home[key]`."""
+
+    method: Method
+    home: Any
+    key: Any
+    scope: Scope  # the selectors that apply inside it
+    keeps_dtype: bool = False
+
+    @property
+    def obj(self) -> Any:
+        return self.home[self.key]
+
+
+@dataclass(slots=True)
+class _Join:
+    """A container that waits for its new parts, and then goes to `home[key]`."""
+
+    handler: Container
+    obj: Any
+    parts: Any
+    home: Any
+    key: Any
+    before: tuple[Any, ...] = ()  # a tensor's parts as they were
+
+
+class _TangledError(Exception):
+    """The batch is so deep or so large that it may have no end."""
+
+
+class Flat:
+    """A batch taken apart. The input is only read.
+
+    Each container that holds a tensor is copied into a plain dict or list, its *parts*. Tensor `i`
+    belongs at `_homes[i][_keys[i]]`. `rebuild` puts new tensors there, and joins the containers,
+    innermost first. It may run later, and on another thread.
+
+    Attributes:
+        tensors: In the order of the batch.
+        calls: The objects that have their own method for the operation.
+    """
+
+    # Defaults for what most batches never need, so that they do not pay to set it.
+    calls: Sequence[Call] = ()
+    _hidden: tuple[Hidden, ...] = ()
+    _inert: dict[int, Any] | None = None
+    _running: dict[Method, set[int]] | None = None
+    _selection: _Selection | None = None
+
+    def __init__(
+        self,
+        batch: Any,
+        operation: Operation,
+        there: torch.device | None = None,
+        scope: Scope | None = None,
+        target: torch.device | None = None,
+        warn: bool = True,
+        check_names: bool = True,
+    ) -> None:
+        """
+        Args:
+            batch: Anything.
+            operation: Chooses the handlers.
+            there: Tensors on this device are left out.
+            scope: Moving policies. What they hold back is left out.
+            target: Where the tensors are going, which tells `Host` what to hold back.
+            warn: Whether to warn of hidden tensors.
+            check_names: Whether to warn of selectors that nearly match.
+        """
+        self.batch = batch
+        self.operation = operation
+        self.tensors: list[Tensor] = []
+        self._homes: list[Any] = []
+        self._keys: list[Any] = []
+        self._joins: list[_Join] = []
+        self._there = there
+        self._target = target
+        self._warn = warn
+        self._budget = _TRUSTED_CONTAINERS
+        self._scope = scope  # None while no key needs a look
+        self._root = root = [batch]
+        try:
+            self._visit(root, ((0, batch),), _PLAIN[operation], 0, True)
+        except _TangledError:
+            self._visit_with_care(scope)
+        if scope is not None and check_names and self._selection is not None:
+            report_near_misses(scope, self._selection.matched, self._selection.keys)
+        if self._hidden:
+            warn_of_hidden(list(self._hidden), operation)
+
+    @property
+    def uncast(self) -> set[int]:
+        """The positions in `tensors` that must keep their dtype."""
+        return self._selection.uncast if self._selection else set()
+
+    @property
+    def inert(self) -> Collection[int]:
+        """The ids of containers that hold no tensor, if the batch is too tangled to walk them."""
+        return self._inert or ()
+
+    def key_paths(self) -> list[tuple[Any, ...]]:
+        """The keys that lead to each of `tensors`. Equal lists mean the same structure."""
+        found = _key_paths(self._root, set(map(id, self._homes)))
+        return [
+            (*found[id(home)], key)[1:] for home, key in zip(self._homes, self._keys, strict=True)
+        ]
+
+    def call_methods(self, call_one: Callable[[Call], Any]) -> None:
+        """Replace each object that has its own method with `call_one(call)`."""
+        for call in self.calls:
+            try:
+                call.home[call.key] = call_one(call)
+            except Exception as error:
+                self._add_path(error, call.home, call.key)
+                raise
+
+    def rebuild(self, new: Sequence[Tensor] = (), keep_repeats: bool = False) -> Any:
+        """The batch with `new` in place of `tensors`. Call it once."""
+        if new:
+            deque(map(setitem, self._homes, self._keys, new), 0)
+        if self._joins:
+            self._join_all(keep_repeats)
+        return self._root[0]
+
+    def path(self, index: int) -> str:
+        """The path of `tensors[index]`, until `rebuild` is called."""
+        return self._path(self._homes[index], self._keys[index])
+
+    def blame(self, error: BaseException, tensor: Tensor) -> None:
+        """Add the path of one of `tensors` to `error`."""
+        for index, candidate in enumerate(self.tensors):
+            if candidate is tensor:
+                return error.add_note(f"at {self.path(index)}")
+
+    def _visit(
+        self, home: Any, items: Iterable[Any], plain: set[type], depth: int, chosen: bool = False
+    ) -> bool:
+        """Walk the items of `home`. Return whether they hold anything to work on."""
+        if not chosen:
+            self._budget -= 1
+            if depth > MAX_DEPTH or not self._budget:
+                raise _TangledError
+            if self._scope is not None:
+                return self._visit_selected(home, items, plain, depth, self._scope)
+        found = False
+        there = self._there
+        for key, value in items:
+            cls = type(value)
+            if cls is Tensor and not value.__dict__:
+                found = True
+                if there is not CPU if value.is_cpu else value.device != there:
+                    self.tensors.append(value)
+                    self._homes.append(home)
+                    self._keys.append(key)
+                continue
+            if cls in plain:
+                continue
+            if cls is dict:
+                if len(value) > LONG and plain.issuperset(map(type, value.values())):
+                    continue
+                home[key] = parts = value.copy()
+                holds = self._visit(parts, value.items(), plain, depth + 1)
+            elif cls is list or cls is tuple:
+                if len(value) > LONG and is_plain(value, plain):
+                    continue
+                home[key] = parts = list(value)
+                holds = self._visit(parts, enumerate(value), plain, depth + 1)
+                if holds and cls is tuple:
+                    if self.tensors or self.calls:
+                        self._joins.append(_Join(_TUPLE, value, parts, home, key))
+                    else:
+                        home[key] = tuple(parts)
+            else:
+                holds = self._visit_object(value, home, key, plain, depth)
+            if holds:
+                found = True
+            else:
+                home[key] = value
+        return found
+
+    def _visit_object(self, value: Any, home: Any, key: Any, plain: set[type], depth: int) -> bool:
+        try:
+            handler = _HANDLERS[self.operation].get(type(value))
+            if type(handler) is not Container or key is DATA:
+                handler = self._container_for(value, home, key, plain)  # type: ignore[assignment]
+                if type(handler) is not Container:
+                    return bool(handler)
+            home[key] = parts = handler.split(value)
+        except Exception as error:
+            self._add_path(error, home, key)
+            raise
+        pending = len(self.tensors) + len(self.calls)
+        before = tuple(parts.values()) if handler.is_tensor else ()  # type: ignore[union-attr]
+        if not isinstance(parts, dict):
+            holds = not is_plain(parts, plain) and self._visit(
+                parts, enumerate(parts), plain, depth + 1
+            )
+        elif handler.fields is None:
+            holds = self._visit(parts, parts.items(), plain, depth + 1)
+        else:
+            outer = self._scope
+            self._scope = (outer or NO_FIELDS).extended(handler.fields)
+            holds = self._visit(parts, parts.items(), plain, depth + 1)
+            self._scope = outer
+        if not holds:
+            return False
+        waiting = len(self.tensors) + len(self.calls)
+        if before and waiting == pending:
+            home[key] = value
+        elif waiting:
+            self._joins.append(_Join(handler, value, parts, home, key, before))
+        else:  # nothing has to move so far, so there is nothing to wait for
+            try:
+                home[key] = handler.join(value, parts)
+            except Exception as error:
+                self._add_path(error, home, key)
+                raise
+        return True
+
+    def _container_for(self, value: Any, home: Any, key: Any, plain: set[type]) -> Container | bool:
+        """How to open `value`. Or else deal with it, and return whether it is one to work on."""
+        handler = self._handler(value, key)
+        if handler is None:
+            self._add_tensor(value, home, key)
+            return True
+        if type(handler) is Container:
+            return handler
+        if type(handler) is OwnMethod:
+            if handler.method.needs_tensors and not holds_tensors(value):
+                return False
+            scope = self._scope or NO_FIELDS
+            if handler.reentered.fields is not None:
+                scope = scope.extended(handler.reentered.fields)
+            if scope:
+                self._selected().keys.update(state_of(type(value)).read(value))
+            if not isinstance(self.calls, list):
+                self.calls = []
+            self.calls.append(Call(handler.method, home, key, scope))
+            return True
+        if handler is OPAQUE:
+            self._pass_over(value, home, key, plain)
+        return False
+
+    def _handler(self, value: Any, key: Any) -> Handler | None:
+        """None for a tensor that is taken whole."""
+        cls = type(value)
+        if key is DATA:
+            by_pieces = self.operation in ("pin_memory", "record_stream")
+            return (
+                tensor_handler(cls, self.operation)
+                if by_pieces and is_wrapper_subclass(cls)
+                else None
+            )
+        handler = BUILT_INS.get(cls) or REGISTRY.handler(cls, self.operation)
+        if type(handler) is OwnMethod and self._is_running(handler.method, value):
+            return handler.reentered
+        return handler
+
+    def _is_running(self, method: Method, obj: Any) -> bool:
+        if self._running is None:
+            self._running = {}
+        if method not in self._running:
+            self._running[method] = method.running_on()
+        return id(obj) in self._running[method]
+
+    def _add_tensor(self, tensor: Tensor, home: Any, key: Any) -> None:
+        self.tensors.append(tensor)
+        self._homes.append(home)
+        self._keys.append(key)
+
+    def _pass_over(self, value: Any, home: Any, key: Any, plain: set[type]) -> None:
+        if self.operation == "record_stream":  # needs no rebuild, so hidden tensors are in reach
+            was_moved = REGISTRY.handler(type(value), "to") is not OPAQUE
+            for _, tensor in find_tensors(value, None if was_moved else SEARCH_BUDGET):
+                self._add_tensor(tensor, home, key)
+        elif self._warn and (inside := path_to_hidden_tensor(value, self.operation, plain)):
+            self._hidden += (Hidden(type(value), self._path(home, key) + inside),)
+
+    def _selected(self) -> _Selection:
+        if self._selection is None:
+            self._selection = _Selection(set(), set(), set())
+        return self._selection
+
+    def _visit_selected(
+        self, home: Any, items: Iterable[Any], plain: set[type], depth: int, scope: Scope
+    ) -> bool:
+        selection, is_index = self._selected(), type(home) is not dict
+        if not is_index:
+            selection.keys.update(home)
+        if self._inert:
+            items = [item for item in items if not self._is_inert(home, item[0], item[1], plain)]
+        if not scope.has_paths and (is_index or scope.heads.isdisjoint(home)):
+            return self._visit(home, items, plain, depth, True)
+        found = False
+        for item in items:
+            field = scope.field(item[0], is_index)
+            selection.matched.update(field.choices)
+            if field.policies and self._holds_back(field):
+                continue
+            first_tensor, first_call = len(self.tensors), len(self.calls)
+            self._scope = field.scope
+            found |= self._visit(home, (item,), plain, depth, True)
+            if any(isinstance(policy, KeepDtype | Host) for policy in field.policies):
+                selection.uncast.update(range(first_tensor, len(self.tensors)))
+                for call in self.calls[first_call:]:
+                    call.keeps_dtype = True
+        self._scope = scope
+        return found
+
+    def _holds_back(self, field: Field) -> bool:
+        stays = (Skipped,) if self._target == CPU else (Skipped, Host)
+        return any(isinstance(policy, stays) for policy in field.policies)
+
+    def _is_inert(self, home: Any, key: Any, value: Any, plain: set[type]) -> bool:
+        if self._inert is None or id(value) not in self._inert:
+            return False
+        if type(value) not in BUILT_INS and type(value) not in plain:
+            handler = REGISTRY.handler(type(value), self.operation)
+            if handler is OPAQUE or (type(handler) is Container and handler.implied):
+                self._pass_over(value, home, key, plain)
+        return True
+
+    def _visit_with_care(self, scope: Scope | None) -> None:
+        """Start again, now passing over what holds nothing, or refuse the batch."""
+        self._scope = scope = scope or NO_FIELDS
+        try:
+            self._inert = untangle(self.batch, scope, self._edges)
+        except ValueError:
+            if self.operation != "pin_memory":
+                raise
+            # An object that only has `to` never agreed to be opened, and can do without pinning.
+            self._inert = untangle(self.batch, scope, self._edges_unless_implied)
+        self.tensors, self._homes, self._keys, self._joins = [], [], [], []
+        self.calls, self._selection, self._budget = (), None, -1
+        self._root[0] = self.batch
+        plain = _PLAIN[self.operation]
+        if not self._is_inert(self._root, 0, self.batch, plain):
+            self._visit(self._root, ((0, self.batch),), plain, 0, True)
+
+    def _edges(self, value: Any, reached_by: Any, scope: Scope) -> list[Edge] | bool:
+        if type(value) is Tensor and not value.__dict__:
+            return True
+        handler = self._handler(value, reached_by)
+        if type(handler) is OwnMethod:
+            return not handler.method.needs_tensors or holds_tensors(value)
+        if type(handler) is not Container:
+            hides = handler is OPAQUE and holds_tensors(value, SEARCH_BUDGET)
+            return handler is None or hides
+        parts, plain = handler.split(value), _PLAIN[self.operation]
+        scope = scope.extended(handler.fields) if handler.fields else scope
+        return [
+            Edge(step_into(value, handler, key, reached_by), part, field.scope)
+            for key, part in items_of(parts)
+            if type(part) not in plain
+            and not self._holds_back(field := scope.field(key, type(parts) is not dict))
+        ]
+
+    def _edges_unless_implied(self, value: Any, reached_by: Any, scope: Scope) -> list[Edge] | bool:
+        handler = self._handler(value, reached_by)
+        is_implied = type(handler) is Container and handler.implied
+        return False if is_implied else self._edges(value, reached_by, scope)
+
+    def _join_all(self, keep_repeats: bool) -> None:
+        joined: dict[int, Any] = {}
+        for join in self._joins:
+            obj, before = join.obj, join.before
+            if before and all(map(is_, before, join.parts.values())):
+                join.home[join.key] = obj
+                continue
+            try:
+                new = join.handler.join(obj, join.parts)
+            except Exception as error:
+                self._add_path(error, join.home, join.key)
+                raise
+            join.home[join.key] = (
+                joined.setdefault(id(obj), new) if keep_repeats and before else new
+            )
+
+    def _add_path(self, error: BaseException, home: Parts, key: Any) -> None:
+        error.add_note(f"at {self._path(home, key)}")
+
+    def _path(self, home: Parts, key: Any) -> str:
+        # Paths are worked out only when needed, so that the walk pays nothing for them.
+        steps: list[Step] = []
+        obj, reached_by = self.batch, None
+        for step_key in (*_key_paths(self._root, {id(home)}).get(id(home), ()), key)[1:]:
+            handler = self._handler(obj, reached_by)
+            handler = handler.reentered if type(handler) is OwnMethod else handler
+            if type(handler) is not Container:
+                break
+            steps.append(step_into(obj, handler, step_key, reached_by))
+            try:
+                obj, reached_by = handler.split(obj)[step_key], step_key
+            except LookupError:  # its source has changed it since
+                break
+        return render(steps)
+
+
+@dataclass(slots=True)
+class _Selection:
+    """What the selectors met on the way."""
+
+    keys: set[Hashable]
+    matched: set[Choice]
+    uncast: set[int]
+
+
+def _key_paths(root: list[Any], homes: set[int]) -> dict[int, tuple[Any, ...]]:
+    """The keys from `root` to the dicts and lists inside it, by id, until `homes` are all found."""
+    found: dict[int, tuple[Any, ...]] = {id(root): ()}
+    queue: list[Parts] = [root]
+    homes = homes - {id(root)}
+    for parts in queue:
+        if not homes:
+            break
+        for name, part in items_of(parts):
+            if issubclass(type(part), (dict, list)) and id(part) not in found:
+                found[id(part)] = (*found[id(parts)], name)
+                homes.discard(id(part))
+                queue.append(part)
+    return found
+
+
+def items_of(parts: Parts) -> Iterable[tuple[Any, Any]]:
+    return dict.items(parts) if isinstance(parts, dict) else enumerate(parts)
+
+
+def is_plain(items: Sequence[Any], plain: set[type]) -> bool:
+    """Whether these are all plain values, or all rows of them."""
+    if plain.issuperset(map(type, items)):
+        return True
+    return _ROWS.issuperset(map(type, items)) and plain.issuperset(
+        map(type, chain.from_iterable(items))
+    )

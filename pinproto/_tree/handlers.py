@@ -1,0 +1,81 @@
+"""The ways in which an operation can handle a type."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+if TYPE_CHECKING:
+    from .methods import Method
+    from .selectors import Scope
+
+MethodName: TypeAlias = Literal["to", "pin_memory", "record_stream"]
+# "open" and "map" call no object's own method. "open" sees the parts that `to` would, and "map"
+# sees each tensor as its user does: a subclass with its class, a jagged tensor whole.
+Operation: TypeAlias = MethodName | Literal["open", "map"]
+Parts: TypeAlias = dict[Any, Any] | list[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Inner:
+    """The key of a part that users do not name, so that `skip` and `fields` never match it.
+
+    Keys compare by identity, so make each one once.
+
+    Args:
+        name: Tells it from the object's other inner parts.
+        text: How a path shows it, such as `".offsets()"`. With none, the part is a store: its
+            contents count as the object's own, in paths and for selectors.
+        holds_attributes: For a store, whether paths show its keys as attributes.
+    """
+
+    name: str
+    text: str = ""
+    holds_attributes: bool = False
+
+
+DATA = Inner("data")
+"""The key for a tensor subclass's own data. Whatever is under it is taken as one tensor."""
+
+
+class RecordOnly:
+    """Wraps a part that only `record_stream` should reach, such as a cache that `join` drops."""
+
+    __slots__ = ("part",)
+
+    def __init__(self, part: object) -> None:
+        self.part = part
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Container:
+    """`split(obj)` returns a new dict or list. The caller edits it, and `join` may keep it."""
+
+    label: str
+    split: Callable[[Any], Parts]
+    join: Callable[[Any, Any], Any]
+    by_attribute: bool | None = True  # paths read `.name`, not `["name"]`; None: ask the object
+    is_tensor: bool = False  # comes back as it is when none of its parts changed
+    fields: Scope | None = None  # the moving policies that its class registered
+    implied: bool = False  # opened only because it has a `to`
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class OwnMethod:
+    """The object does the work itself."""
+
+    label: str
+    method: Method
+    reentered: Container  # for when that method hands its object back to pinproto
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PassThrough:
+    label: str
+
+
+PLAIN = PassThrough("plain value")
+OPAQUE = PassThrough("passed through")  # may hide tensors in its attributes
+
+Handler: TypeAlias = Container | OwnMethod | PassThrough

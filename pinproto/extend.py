@@ -1,0 +1,61 @@
+"""Building blocks for the `split` and `join` of `pinproto.register`.
+
+pinproto's own adapters are written with these.
+
+>>> import torch, pinproto
+>>> class Ragged:
+...     def __init__(self, values, offsets):
+...         self.values, self.offsets = values, offsets
+>>> _ = pinproto.register(Ragged, split=lambda obj: {"values": obj.values}, join=copy_with)
+>>> moved = pinproto.to(Ragged(torch.rand(3), torch.tensor([0, 3])), "meta")
+>>> moved.values.device.type, moved.offsets.device.type
+('meta', 'cpu')
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from ._tree.attributes import state_of, unshared
+from ._tree.handlers import DATA, Inner, RecordOnly
+from ._tree.registration import Collate, Concat, Join, Select, Split
+from ._tree.tensors import keep_attributes, plain_data, with_class_of
+
+__all__ = [
+    "DATA",
+    "Collate",
+    "Concat",
+    "Inner",
+    "Join",
+    "RecordOnly",
+    "Select",
+    "Split",
+    "attributes",
+    "copy_with",
+    "keep_attributes",
+    "plain_data",
+    "set_attributes",
+    "unshared",
+    "with_class_of",
+]
+
+T = TypeVar("T")
+
+
+def attributes(obj: object) -> dict[str, Any]:
+    """A new dict of what is in the `__dict__` and slots of `obj`. No property runs."""
+    return state_of(type(obj)).read(obj)
+
+
+def set_attributes(obj: T, values: Mapping[str, Any]) -> T:
+    """Set `values` on `obj`, frozen or not, without running its `__setattr__`. Returns `obj`."""
+    state_of(type(obj)).write(obj, {**values})
+    return obj
+
+
+def copy_with(obj: T, values: Mapping[str, Any]) -> T:
+    """A shallow copy of `obj` with these attributes replaced. Its constructor does not run."""
+    state = state_of(type(obj))
+    new: T = state.write(state.blank(obj), {**state.read(obj), **values})
+    return new
