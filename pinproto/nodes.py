@@ -15,47 +15,22 @@ except ModuleNotFoundError as error:
 
 from ._devices import DeviceLike, parse, pin_target
 from ._ops.move import Skip, pin_memory
-from ._pipeline.ahead import Ahead, Stage, remembering
-from ._pipeline.destination import Destination, PinMemoryMap, check_count, check_map, pinning_stage
+from ._pipeline.checkpoints import Checkpoints, Position
+from ._pipeline.destination import Destination, check_count, check_map
+from ._pipeline.feed import AheadReader, Feed, Reader
 from ._pipeline.lane import Lane
+from ._pipeline.stages import Pin, PinMemoryMap, Stage
 
 __all__ = ["PinMemory", "ToDevice"]
 
 T = TypeVar("T")
 
 
-class _Checkpoints:
-    """State in the format of torchdata's `PinMemory` and `Prefetcher`."""
-
-    def __init__(self, source: BaseNode[Any], frequency: int, initial: dict[str, Any] | None):
-        if initial is not None and not {"snapshot", "steps_since_snapshot"} <= initial.keys():
-            raise ValueError(f"not a state of this node: its keys are {list(initial)}")
-        source.reset(initial and initial["snapshot"])
-        self._source, self._frequency = source, frequency
-        self._snapshot = source.state_dict()
-        self._steps = initial["steps_since_snapshot"] if initial else 0
-        if (found := sum(1 for _ in islice(source, self._steps))) < self._steps:
-            raise ValueError(
-                f"the state is {self._steps} items past its snapshot; the source has only {found}"
-            )
-        self.delivered = self._state()
-
-    def after_fetch(self) -> dict[str, Any]:
-        self._steps += 1
-        if 0 < self._frequency <= self._steps:
-            self._snapshot, self._steps = self._source.state_dict(), 0
-        return self._state()
-
-    def keep(self, state: dict[str, Any]) -> None:
-        self.delivered = state
-
-    def _state(self) -> dict[str, Any]:
-        return {"snapshot": self._snapshot, "steps_since_snapshot": self._steps}
-
-
 class _AheadNode(BaseNode[T]):
-    _checkpoints: _Checkpoints
-    _ahead: Ahead[T]
+    """Its state has the format of torchdata's `PinMemory` and `Prefetcher`."""
+
+    _checkpoints: Checkpoints
+    _feed: Feed[T]
 
     def __init__(self, source: BaseNode[T], snapshot_frequency: int, depth: int) -> None:
         super().__init__()
@@ -74,26 +49,44 @@ class _AheadNode(BaseNode[T]):
         if self._lane is not None:
             self.close()
             self._lane.wait_until_idle()  # it may still be inside the source
-        checkpoints = _Checkpoints(self.source, self.snapshot_frequency, initial_state)
-        stage, self._lane = self._open()
-        stage = remembering(stage, checkpoints.after_fetch, checkpoints.keep)
-        self._ahead = Ahead(self.source, stage, self._lane, self._depth)
-        self._checkpoints = checkpoints
+        self._checkpoints = checkpoints = self._restore(initial_state)
+        stage, device = self._open()
+        if device is None:
+            reader = Reader(self.source, stage.start, None, checkpoints)
+        else:
+            reader = AheadReader(
+                self.source, stage.start, None, checkpoints, device=device, depth=self._depth
+            )
+            self._lane = reader.lane
+        self._feed = Feed(reader)
         super().reset(initial_state)
 
     def next(self) -> T:
-        return next(self._ahead)
+        return next(self._feed)
 
     def get_state(self) -> dict[str, Any]:
         """The state just after the last item that was delivered."""
-        return dict(self._checkpoints.delivered)
+        return self._checkpoints.delivered._asdict()
 
     def close(self) -> None:
         """Stop the background thread. Dropping the node does so too."""
-        if hasattr(self, "_ahead"):
-            self._ahead.close()
+        if hasattr(self, "_feed"):
+            self._feed.close()
 
-    def _open(self) -> tuple[Stage, Lane | None]:
+    def _restore(self, state: dict[str, Any] | None) -> Checkpoints:
+        if state is not None and not state.keys() >= set(Position._fields):
+            raise ValueError(f"not a state of this node: its keys are {list(state)}")
+        self.source.reset(state and state["snapshot"])
+        steps = state["steps_since_snapshot"] if state else 0
+        checkpoints = Checkpoints(self.source.state_dict, self.snapshot_frequency, steps)
+        if (found := sum(1 for _ in islice(self.source, steps))) < steps:
+            raise ValueError(
+                f"the state is {steps} items past its snapshot; the source has only {found}"
+            )
+        return checkpoints
+
+    def _open(self) -> tuple[Stage, torch.device | None]:
+        """The stage, and the device for a background thread if there is work to overlap."""
         raise NotImplementedError
 
 
@@ -107,6 +100,16 @@ class PinMemory(_AheadNode[T]):
         pin_memory_device: Where the items are going. By default the current GPU, or else the CPU.
         snapshot_frequency: Items between snapshots of the source. With 0, only the first is taken.
         pin_memory_map: Called as `pin_memory_map(item, device)`, with a `torch.device`.
+
+    Raises:
+        TypeError: If `source` is not a node, or `pin_memory_map` cannot be called.
+        ValueError: If `snapshot_frequency` is negative, or the device is unknown.
+
+    Examples:
+        >>> import torch
+        >>> from torchdata.nodes import IterableWrapper
+        >>> list(PinMemory(IterableWrapper([torch.ones(2)])))
+        [tensor([1., 1.])]
     """
 
     def __init__(
@@ -121,9 +124,9 @@ class PinMemory(_AheadNode[T]):
         self._device = None if pin_memory_device in ("", None) else parse(pin_memory_device)
         self.pin_memory_map = pin_memory_map
 
-    def _open(self) -> tuple[Stage, Lane | None]:
+    def _open(self) -> tuple[Stage, torch.device | None]:
         device = pin_target(self._device)
-        return pinning_stage(self.pin_memory_map, device), Lane(device)
+        return Pin(self.pin_memory_map, device), device
 
 
 class ToDevice(_AheadNode[T]):
@@ -136,6 +139,17 @@ class ToDevice(_AheadNode[T]):
         snapshot_frequency: As for `PinMemory`.
         dtype: As for `pinproto.to`.
         skip: As for `pinproto.to`.
+        fields: As for `pinproto.to`.
+
+    Raises:
+        TypeError: If `source` is not a node.
+        ValueError: If `depth` or `snapshot_frequency` is out of range, or `device` is unknown.
+
+    Examples:
+        >>> import torch
+        >>> from torchdata.nodes import IterableWrapper
+        >>> next(ToDevice(IterableWrapper([torch.ones(2)]), "meta")).device.type
+        'meta'
     """
 
     def __init__(
@@ -147,9 +161,10 @@ class ToDevice(_AheadNode[T]):
         snapshot_frequency: int = 1,
         dtype: torch.dtype | None = None,
         skip: Skip = (),
+        fields: Any = None,
     ) -> None:
         super().__init__(source, snapshot_frequency, depth)
-        self._destination = Destination(device, dtype, skip)
+        self._destination = Destination(device, dtype, skip, fields)
 
     def __len__(self) -> int:
         """The source's length. A `TypeError` if it has none."""
@@ -158,5 +173,7 @@ class ToDevice(_AheadNode[T]):
     def __bool__(self) -> bool:
         return True
 
-    def _open(self) -> tuple[Stage, Lane | None]:
-        return self._destination.open()
+    def _open(self) -> tuple[Stage, torch.device | None]:
+        if (uploader := self._destination.uploader()) is None:
+            return self._destination.move_on_delivery(), None
+        return uploader, uploader.gpu

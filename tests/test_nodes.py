@@ -1,6 +1,7 @@
 """The torchdata nodes: pinning through a map, and exact resumption."""
 
 import itertools
+import json
 import threading
 import time
 
@@ -10,7 +11,7 @@ from torchdata import nodes as stock
 
 from pinproto.nodes import PinMemory, ToDevice
 
-from .support import eventually, our_threads, run_python
+from .support import ROOT, eventually, our_threads, run_python
 
 
 class Counter(stock.BaseNode):
@@ -75,10 +76,12 @@ def test_checkpoints_are_the_stock_nodes(make, frequency):
 
 
 @pytest.mark.parametrize("make", NODES)
-def test_the_released_state_format_opens(make):
-    node = make(Counter())
-    node.reset({"snapshot": {"index": 3}, "steps_since_snapshot": 2})
-    assert take(node) == [5, 6, 7, 8, 9]
+def test_a_released_state_opens(make):
+    """The file holds what the first release's `PinMemory` saved after five items of a `Counter`."""
+    node = make(Counter(), snapshot_frequency=3)
+    state = json.loads((ROOT / "tests/fixtures/node_state_v1.json").read_text())
+    node.reset(state)
+    assert node.state_dict() == state and take(node) == [5, 6, 7, 8, 9]
 
 
 @pytest.mark.parametrize("make", NODES)

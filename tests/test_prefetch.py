@@ -157,18 +157,20 @@ def test_a_break_loses_nothing_of_a_one_pass_source(device):
     assert [*itertools.islice(batches, 2), *batches] == list(range(9))
 
 
-@pytest.mark.gpu
-def test_a_new_pass_over_persistent_workers_starts_clean():
-    def slow(index):
-        time.sleep(0.02)
-        return index
+def slow(index):
+    time.sleep(0.02)
+    return index
 
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [None, 2])
+def test_a_new_pass_over_persistent_workers_starts_clean(depth):
     loader = torch.utils.data.DataLoader(Generated(6, slow), num_workers=1, persistent_workers=True)
-    batches, abandoned = prefetch(loader, "cuda"), []
+    batches, abandoned = prefetch(loader, "cuda", depth=depth), []
     for _ in range(3):
         abandoned.append(iter(batches))
         assert next(abandoned[-1]).item() == 0
-    assert [batch.item() for batch in batches] == list(range(6))
+    assert [batch.item() for batch in prefetch(loader, "cuda", depth=depth)] == list(range(6))
 
 
 @pytest.mark.parametrize("device", ["cpu", GPU])
@@ -200,7 +202,7 @@ def test_it_stops_and_closes_the_source(how):
             finally:
                 closed.set()
 
-    prefetcher = prefetch(Endless(), "cuda")
+    prefetcher = prefetch(Endless(), "cuda", depth=2)
     batches = iter(prefetcher)
     next(batches)
     if how == "close":
@@ -229,8 +231,9 @@ def test_a_stuck_source_holds_up_neither_close_nor_exit():
 
 @pytest.mark.parametrize("device", ["cpu", GPU])
 @pytest.mark.parametrize("delivered", [0, 3, 9])
-def test_saved_state_is_that_of_the_last_batch_delivered(device, delivered):
-    first, second = (prefetch(StatefulDataLoader(range(8)), device) for _ in range(2))
+@pytest.mark.parametrize("depth", [None, 2])
+def test_saved_state_is_that_of_the_last_batch_delivered(device, delivered, depth):
+    first, second = (prefetch(StatefulDataLoader(range(8)), device, depth=depth) for _ in range(2))
     assert len(list(itertools.islice(first, delivered))) == min(delivered, 8)
     second.load_state_dict(first.state_dict())
     assert [batch.item() for batch in second] == list(range(delivered % 9, 8))

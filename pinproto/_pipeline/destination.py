@@ -10,7 +10,6 @@ import torch
 from .._devices import DeviceLike, parse, resolve
 from .._ops.move import Skip, check_dtype, skipped_names, to
 from .ahead import Stage
-from .lane import Lane
 from .stages import PinMemoryMap as PinMemoryMap
 from .stages import Stage as NewStage
 from .uploader import Uploader
@@ -38,12 +37,6 @@ class Destination:
 
     def move(self, batch: Any) -> Any:
         return to(batch, self.device, dtype=self.dtype, skip=self.skip)
-
-    def open(self) -> tuple[Stage, Lane | None]:
-        """The stage for any source's batches, and a lane if there is an upload to overlap."""
-        uploader = self.uploader()
-        stage = uploader or self.move_on_delivery()
-        return lambda batch: stage.start(batch).finish, Lane(uploader.gpu) if uploader else None
 
 
 class _MoveOnDelivery(NamedTuple):

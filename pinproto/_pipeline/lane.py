@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import os
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakSet
 
 import torch
@@ -23,35 +24,53 @@ _EXIT_SECONDS = 2.0
 _lanes: WeakSet[Lane] = WeakSet()
 
 
+class _Task(NamedTuple):
+    run: Callable[[], Any]
+    future: Future[Any]
+
+
 class Lane:
     """Unlike an executor's, its thread does not keep the process alive when a task is stuck.
 
     It takes over the grad mode of the thread that made it, and that thread's stream on `device`.
+    Like torch's pin thread, it runs each operation on one core.
     """
 
     def __init__(self, device: torch.device, at_end: Callable[[], None] | None = None) -> None:
-        self._tasks: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-        self._closed = False
-        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._tasks: SimpleQueue[_Task | Callable[[], None] | None] = SimpleQueue()
+        self._closed = self._nudged = False
+        self._process = os.getpid()
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._thread = threading.Thread(
             target=self._run,
-            args=(stream, torch.is_grad_enabled(), at_end),
+            args=(torch.is_grad_enabled(), at_end),
             name="pinproto-prefetch",
             daemon=True,
         )
         _lanes.add(self)
         self._thread.start()
 
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
     def submit(self, task: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
-        self._tasks.put((future, task))
+        self._tasks.put(_Task(task, future))
         return future
+
+    def nudge(self, task: Callable[[], None]) -> None:
+        """Queue a task that never raises, unless it is queued already. Cheaper than `submit`."""
+        if not self._nudged:
+            self._nudged = True  # CPython raises no KeyboardInterrupt before the next call ends
+            self._tasks.put(task)
 
     def close(self, timeout: float = _CLOSE_SECONDS) -> None:
         """Drop the tasks that have not started. The one that has may end after this returns."""
         self._closed = True
         self._tasks.put(None)
-        if self._thread is not threading.current_thread():  # the collector runs on any thread
+        # The collector runs on any thread, and in forked workers.
+        if self._thread is not threading.current_thread() and self._process == os.getpid():
             self._thread.join(timeout)
 
     def wait_until_idle(self) -> None:
@@ -61,26 +80,32 @@ class Lane:
         else:
             self._thread.join()
 
-    def _run(
-        self, stream: torch.cuda.Stream | None, grad: bool, at_end: Callable[[], None] | None
-    ) -> None:
+    def _run(self, grad: bool, at_end: Callable[[], None] | None) -> None:
         torch.set_grad_enabled(grad)
         set_own_thread_count(1)
-        while (entry := self._tasks.get()) is not None:
-            try:
-                if stream is not None:  # here, so that a failure reaches the consumer
-                    torch.cuda.set_device(stream.device)
-                    torch.cuda.set_stream(stream)
-                    stream = None
-                if self._closed:
-                    entry[0].cancel()  # a result of None would pass for the end of the data
-                else:
-                    entry[0].set_result(entry[1]())
-            except BaseException as error:
-                entry[0].set_exception(error)
-            del entry  # or the batch would live until the next task
+        while (task := self._tasks.get()) is not None:
+            if isinstance(task, _Task):
+                self._settle(task.future, task.run)
+            else:
+                self._nudged = False
+                task()
+            del task  # or its batch would live until the next task
         if at_end is not None:
             at_end()
+
+    def _settle(self, future: Future[T], task: Callable[[], T]) -> None:
+        if self._closed:
+            future.cancel()
+        if future.set_running_or_notify_cancel():
+            try:
+                if self._stream is not None:  # here, so that a failure reaches the consumer
+                    torch.cuda.set_device(self._stream.device)
+                    torch.cuda.set_stream(self._stream)
+                    self._stream = None
+                future.set_result(task())
+            except BaseException as error:
+                future.set_exception(error)
+                del future, task  # the error's traceback holds this frame
 
 
 @atexit.register

@@ -3,50 +3,71 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, Protocol, TypeVar, overload
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
 from .._devices import DeviceLike
 from .._ops.move import Skip
-from .ahead import Ahead, Stage, remembering
+from .backlog import Backlog, backlog_of, forget_abandoned
+from .checkpoints import Checkpoints
 from .destination import Destination, check_count
+from .feed import AheadReader, Feed, Reader
 from .lane import Lane
+from .sources import Kind, kind_of, makes_new_batches, pins_new_batches
+from .stages import Staged
+from .uploader import Upload, Uploader
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
+DEFAULT_DEPTH = 2
+_source_ids: WeakKeyDictionary[Lane, int] = WeakKeyDictionary()
+
 
 class Prefetcher(Iterable[T]):
-    """What `prefetch` returns."""
+    """What `prefetch` returns. It shows its source's public attributes as its own.
 
-    def __init__(self, source: Iterable[T], destination: Destination, depth: int) -> None:
+    Attributes:
+        source: The iterable that `prefetch` was given.
+    """
+
+    def __init__(self, source: Iterable[T], destination: Destination, depth: int | None) -> None:
         self.source = source
         self._destination, self._depth = destination, depth
-        self._iterators: WeakSet[Ahead[T]] = WeakSet()
-        self._lanes: WeakSet[Lane] = WeakSet()
-        self._only_pass: Ahead[T] | None = None
+        self._feeds: WeakSet[Feed[T]] = WeakSet()
+        self._backlog = Backlog()  # for an iterator that others may rewind
 
     def __iter__(self) -> Iterator[T]:
-        if self._only_pass is not None and not self._only_pass.closed:
-            return self._only_pass
-        self._wait_for_lanes()  # a source may reuse its iterator, as persistent workers do
-        stage, lane = self._destination.open()
-        try:
-            source = iter(self.source)
-            ahead = self._start(source, stage, lane)
-        except BaseException:
-            if lane is not None:
-                lane.close()
-            raise
-        self._iterators.add(ahead)
-        if lane is not None:
-            self._lanes.add(lane)
-        if source is self.source:  # after a `break`, what was fetched ahead must not be lost
-            self._only_pass = ahead
-        return ahead
+        kind, uploader = kind_of(self.source), self._destination.uploader()
+        if kind in (Kind.REWINDABLE, Kind.UNKNOWN):
+            self._wait_for_lanes()
+        source, backlog = iter(self.source), self._backlog_for(kind)
+        backlog.forget_end()
+        start = self._destination.move_on_delivery().start
+        if uploader is None:
+            reader = Reader(source, start, backlog)
+        elif self._depth is None and kind not in (Kind.RESTARTS, Kind.ITERATOR):
+            start = uploader.start_owned if pins_new_batches(self.source) else uploader.start_now
+            reader = Reader(source, start, backlog)
+        else:
+            owned = kind is Kind.RESTARTS and makes_new_batches(self.source)
+            reader = AheadReader(
+                source,
+                uploader.start_owned if owned else uploader.start,
+                backlog,
+                self._track_state(kind),
+                device=uploader.gpu,
+                depth=self._depth or DEFAULT_DEPTH,
+                mind_draws=self._depth is None,
+            )
+            _source_ids[reader.lane] = id(self.source)
+        feed: Feed[T] = Feed(reader, partial(_redirect, uploader, start))
+        self._feeds.add(feed)
+        return feed
 
     def __len__(self) -> int:
         """The source's length. A `TypeError` if it has none."""
@@ -55,57 +76,82 @@ class Prefetcher(Iterable[T]):
     def __bool__(self) -> bool:
         return bool(self.source)
 
-    def close(self) -> None:
-        """Stop every pass over the source. Dropping an iterator stops that pass too."""
-        for ahead in list(self._iterators):
-            ahead.close()
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "source":
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.source, name)
 
-    def _start(self, source: Iterator[T], stage: Stage, lane: Lane | None) -> Ahead[T]:
-        return Ahead(source, stage, lane, self._depth)
+    def __setattr__(self, name: str, value: Any) -> None:
+        ours = name.startswith("_") or name == "source" or hasattr(type(self), name)
+        if not ours and hasattr(self.source, name):
+            setattr(self.source, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __del__(self) -> None:
+        vars(self).pop("source", None)
+        forget_abandoned()
+
+    def close(self) -> None:
+        """End every loop over this object, from any thread. Dropping an iterator ends its own."""
+        for feed in list(self._feeds):
+            feed.close()
+
+    def _backlog_for(self, kind: Kind) -> Backlog:
+        if kind is Kind.ITERATOR:
+            return backlog_of(self.source)
+        return self._backlog if kind is Kind.REWINDABLE else Backlog()
+
+    def _track_state(self, kind: Kind) -> Checkpoints | None:
+        return None
 
     def _wait_for_lanes(self) -> None:
-        for lane in list(self._lanes):
-            lane.wait_until_idle()
+        """A source may reuse its iterator, as persistent workers do, so nobody may be inside."""
+        for reference in _source_ids.keyrefs():
+            if (lane := reference()) is not None and _source_ids.get(lane) == id(self.source):
+                lane.wait_until_idle()
+
+
+def _redirect(uploader: Uploader | None, start: Callable[[Any], Staged], staged: Staged) -> Staged:
+    """Stage again a batch that an earlier `prefetch` read with other arguments."""
+    if isinstance(staged, Upload) and staged.uploader != uploader:
+        return start(staged.take_back())
+    return staged
 
 
 class StatefulPrefetcher(Prefetcher[T]):
     """What `prefetch` returns for a source that has `state_dict` and `load_state_dict`."""
 
     source: Any
-    _position: _Position | None = None
+    _checkpoints: Checkpoints | None = None
 
     def state_dict(self) -> Any:
         """The source's state as it was just after the last batch that was delivered."""
-        position = self._position
-        if position is None or position.state is None:
+        if self._checkpoints is None or self._checkpoints.ended:
             return self.source.state_dict()
-        return position.state
+        return self._checkpoints.delivered.snapshot
 
     def load_state_dict(self, state: Any) -> None:
-        """Stop any pass that is under way, and restore the source."""
+        """End any loop that is under way, and restore the source.
+
+        Args:
+            state: What `state_dict` returned, here or on the source itself.
+        """
         self.close()
         self._wait_for_lanes()
-        self._position = None
+        self._checkpoints, self._backlog = None, Backlog()
         self.source.load_state_dict(state)
 
-    def _start(self, source: Iterator[T], stage: Stage, lane: Lane | None) -> Ahead[T]:
-        if lane is None:
-            return super()._start(source, stage, lane)
-        position = self._position = _Position(self.source)
-        stage = remembering(stage, position.read, position.keep)
-        return Ahead(source, stage, lane, self._depth, at_end=lambda: position.keep(None))
+    def _track_state(self, kind: Kind) -> Checkpoints | None:
+        if self._checkpoints is None or kind is not Kind.REWINDABLE:
+            self._checkpoints = Checkpoints(partial(_copy_of_state, self.source))
+        elif not self._backlog.batches:  # or else the source is ahead of the consumer
+            self._checkpoints.restart()
+        return self._checkpoints
 
 
-class _Position:
-    def __init__(self, source: Any) -> None:
-        self._source = source
-        self.state = self.read()  # None once the source has ended and is no longer ahead
-
-    def read(self) -> Any:
-        return copy.deepcopy(self._source.state_dict())  # it may refer to live objects
-
-    def keep(self, state: Any) -> None:
-        self.state = state
+def _copy_of_state(source: _StatefulIterable[Any]) -> Any:
+    return copy.deepcopy(source.state_dict())  # it may refer to live objects
 
 
 class _StatefulIterable(Protocol[T_co]):
@@ -119,44 +165,63 @@ def prefetch(
     iterable: _StatefulIterable[T],
     device: DeviceLike,
     *,
-    depth: int = 2,
+    depth: int | None = None,
     dtype: torch.dtype | None = None,
     skip: Skip = (),
+    fields: Any = None,
 ) -> StatefulPrefetcher[T]: ...
 @overload
 def prefetch(
     iterable: Iterable[T],
     device: DeviceLike,
     *,
-    depth: int = 2,
+    depth: int | None = None,
     dtype: torch.dtype | None = None,
     skip: Skip = (),
+    fields: Any = None,
 ) -> Prefetcher[T]: ...
 def prefetch(
     iterable: Iterable[T],
     device: DeviceLike,
     *,
-    depth: int = 2,
+    depth: int | None = None,
     dtype: torch.dtype | None = None,
     skip: Skip = (),
+    fields: Any = None,
 ) -> Prefetcher[T]:
-    """Yield the batches of `iterable` on `device`.
+    """Yield the batches of `iterable` on `device`, as a loop that calls `to` on each would.
 
-    For CUDA, a thread fetches, pins and uploads them ahead on a side stream, and each is safe to
-    use on the stream that is current when it is delivered. For other devices each is fetched and
-    moved when it is asked for.
+    For CUDA, batches are uploaded on a side stream, and each is safe to use on the stream that is
+    current when it is delivered. Where no batch can be lost by it, a thread reads two batches
+    ahead. For other devices each batch is read and moved when it is asked for.
 
     Args:
         iterable: Any source of batches. It is not touched until iteration starts.
         device: The target.
-        depth: How many batches to hold ahead of the consumer.
+        depth: Read this many batches ahead, whatever the source is. After a `break`, the unread
+            batches of a source that is not an iterator are dropped.
         dtype: As for `to`.
         skip: As for `to`.
+        fields: As for `to`.
+
+    Returns:
+        An iterable with the source's length and attributes, such as `sampler` and `state_dict`.
+
+    Raises:
+        TypeError: If `iterable` cannot be iterated.
+        ValueError: If `depth` is not a positive integer, or `device` is unknown.
+
+    Examples:
+        >>> import torch, pinproto
+        >>> batches = [{"x": torch.ones(2)}, {"x": torch.zeros(2)}]
+        >>> [batch["x"].device.type for batch in pinproto.prefetch(batches, "meta")]
+        ['meta', 'meta']
     """
     cls = type(iterable)
     if not hasattr(cls, "__iter__") and not hasattr(cls, "__getitem__"):
         raise TypeError(f"prefetch() needs an iterable of batches, not {cls.__name__}")
-    check_count("depth", depth, 1)
+    if depth is not None:
+        check_count("depth", depth, 1)
     stateful = hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict")
     kind: type[Prefetcher[T]] = StatefulPrefetcher if stateful else Prefetcher
-    return kind(iterable, Destination(device, dtype, skip), depth)
+    return kind(iterable, Destination(device, dtype, skip, fields), depth)

@@ -59,7 +59,7 @@ class Uploader:
 
 class Upload:
     def __init__(self, uploader: Uploader, walk: Walk, region: Tensor | None = None) -> None:
-        self._uploader, self._walk = uploader, walk
+        self.uploader, self._walk = uploader, walk
         gpu, tensors = uploader.gpu, walk.tensors
         with selected(gpu):
             producer, side = current_stream(gpu.index), side_stream(gpu)
@@ -75,8 +75,12 @@ class Upload:
             self.event = new_event()
             self.event.record(side)
 
+    def take_back(self) -> Any:
+        self.event.synchronize()
+        return self._walk.rebuild(self._shipment.take_back())
+
     def finish(self) -> Any:
-        to, walk, shipment = self._uploader, self._walk, self._shipment
+        to, walk, shipment = self.uploader, self._walk, self._shipment
         del self._walk, self._shipment
         stream = current_stream(to.gpu.index)
         self.event.wait(stream)
