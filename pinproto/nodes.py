@@ -14,12 +14,14 @@ except ModuleNotFoundError as error:
     raise
 
 from ._devices import DeviceLike, parse, pin_target
-from ._ops.move import Skip, pin_memory
+from ._ops.move import pin_memory
+from ._ops.options import Skip
 from ._pipeline.checkpoints import Checkpoints, Position
 from ._pipeline.destination import Destination, check_count, check_map
 from ._pipeline.feed import AheadReader, Feed, Reader
 from ._pipeline.lane import Lane
 from ._pipeline.stages import Pin, PinMemoryMap, Stage
+from .fields import Fields
 
 __all__ = ["PinMemory", "ToDevice"]
 
@@ -161,7 +163,7 @@ class ToDevice(_AheadNode[T]):
         snapshot_frequency: int = 1,
         dtype: torch.dtype | None = None,
         skip: Skip = (),
-        fields: Any = None,
+        fields: Fields | None = None,
     ) -> None:
         super().__init__(source, snapshot_frequency, depth)
         self._destination = Destination(device, dtype, skip, fields)

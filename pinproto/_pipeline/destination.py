@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from .._devices import DeviceLike, parse, resolve
-from .._ops.move import Skip, check_dtype, skipped_names, to
+from .._ops.move import move_batch
+from .._ops.options import MoveOptions, Skip
+from ..fields import Fields
 from .ahead import Stage
 from .stages import PinMemoryMap as PinMemoryMap
 from .stages import Stage as NewStage
@@ -19,24 +21,28 @@ class Destination:
     """Checks the arguments at once, and touches no device until it is used."""
 
     def __init__(
-        self, device: DeviceLike, dtype: torch.dtype | None, skip: Skip, fields: Any = None
+        self,
+        device: DeviceLike,
+        dtype: torch.dtype | None,
+        skip: Skip,
+        fields: Fields | None = None,
     ) -> None:
-        if dtype is not None:
-            check_dtype(dtype)
-        self.device, self.dtype, self.skip = parse(device), dtype, skipped_names(skip)
+        self.options = MoveOptions.checked(dtype=dtype, skip=skip, fields=fields)
+        self.device = parse(device)
 
     def uploader(self) -> Uploader | None:
         """None unless the device is a GPU. A bare "cuda" is the calling thread's."""
         if self.device.type != "cuda":
             return None
-        return Uploader(resolve(self.device), self.dtype, self.skip)
+        return Uploader(resolve(self.device), self.options)
 
     def move_on_delivery(self) -> NewStage:
         """A stage that does all of the move in `finish`."""
         return _MoveOnDelivery(self)
 
     def move(self, batch: Any) -> Any:
-        return to(batch, self.device, dtype=self.dtype, skip=self.skip)
+        """Like `to`, but an object whose own `to` works in place is copied first."""
+        return move_batch(batch, resolve(self.device), self.options, False, protect=True)
 
 
 class _MoveOnDelivery(NamedTuple):

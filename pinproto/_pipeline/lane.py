@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakSet
@@ -29,11 +29,33 @@ class _Task(NamedTuple):
     future: Future[Any]
 
 
+class _Modes(NamedTuple):
+    """The settings of a thread that change what torch computes."""
+
+    grad: bool
+    inference: bool
+    autocasts: dict[str, torch.dtype]
+
+    @classmethod
+    def current(cls) -> _Modes:
+        kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+        autocasts = {kind: torch.get_autocast_dtype(kind) for kind in kinds}
+        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocasts)
+
+    def enter(self, stack: ExitStack) -> None:
+        if self.inference:
+            stack.enter_context(torch.inference_mode())
+        torch.set_grad_enabled(self.grad)
+        for kind, dtype in self.autocasts.items():
+            # The cache of cast weights would go stale, as this block never ends.
+            stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+
+
 class Lane:
     """Unlike an executor's, its thread does not keep the process alive when a task is stuck.
 
-    It takes over the grad mode of the thread that made it, and that thread's stream on `device`.
-    Like torch's pin thread, it runs each operation on one core.
+    It takes over the grad, inference and autocast modes of the thread that made it, and that
+    thread's stream on `device`. Like torch's pin thread, it runs each operation on one core.
     """
 
     def __init__(self, device: torch.device, at_end: Callable[[], None] | None = None) -> None:
@@ -43,7 +65,7 @@ class Lane:
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._thread = threading.Thread(
             target=self._run,
-            args=(torch.is_grad_enabled(), at_end),
+            args=(_Modes.current(), at_end),
             name="pinproto-prefetch",
             daemon=True,
         )
@@ -80,9 +102,15 @@ class Lane:
         else:
             self._thread.join()
 
-    def _run(self, grad: bool, at_end: Callable[[], None] | None) -> None:
-        torch.set_grad_enabled(grad)
+    def _run(self, modes: _Modes, at_end: Callable[[], None] | None) -> None:
         set_own_thread_count(1)
+        with ExitStack() as stack:
+            modes.enter(stack)
+            self._serve()
+        if at_end is not None:
+            at_end()
+
+    def _serve(self) -> None:
         while (task := self._tasks.get()) is not None:
             if isinstance(task, _Task):
                 self._settle(task.future, task.run)
@@ -90,8 +118,6 @@ class Lane:
                 self._nudged = False
                 task()
             del task  # or its batch would live until the next task
-        if at_end is not None:
-            at_end()
 
     def _settle(self, future: Future[T], task: Callable[[], T]) -> None:
         if self._closed:

@@ -11,7 +11,8 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 
 from .._devices import DeviceLike
-from .._ops.move import Skip
+from .._ops.options import Skip
+from ..fields import Fields
 from .backlog import Backlog, backlog_of, forget_abandoned
 from .checkpoints import Checkpoints
 from .destination import Destination, check_count
@@ -54,10 +55,14 @@ class Prefetcher(Iterable[T]):
             start = uploader.start_owned if pins_new_batches(self.source) else uploader.start_now
             reader = Reader(source, start, backlog)
         else:
-            owned = kind is Kind.RESTARTS and makes_new_batches(self.source)
+            start = uploader.start
+            if kind is Kind.RESTARTS and makes_new_batches(self.source):
+                start = uploader.start_owned
+            elif type(self.source) in (list, tuple):  # no code runs that could refill a batch
+                start = uploader.start_now
             reader = AheadReader(
                 source,
-                uploader.start_owned if owned else uploader.start,
+                start,
                 backlog,
                 self._track_state(kind),
                 device=uploader.gpu,
@@ -168,7 +173,7 @@ def prefetch(
     depth: int | None = None,
     dtype: torch.dtype | None = None,
     skip: Skip = (),
-    fields: Any = None,
+    fields: Fields | None = None,
 ) -> StatefulPrefetcher[T]: ...
 @overload
 def prefetch(
@@ -178,7 +183,7 @@ def prefetch(
     depth: int | None = None,
     dtype: torch.dtype | None = None,
     skip: Skip = (),
-    fields: Any = None,
+    fields: Fields | None = None,
 ) -> Prefetcher[T]: ...
 def prefetch(
     iterable: Iterable[T],
@@ -187,7 +192,7 @@ def prefetch(
     depth: int | None = None,
     dtype: torch.dtype | None = None,
     skip: Skip = (),
-    fields: Any = None,
+    fields: Fields | None = None,
 ) -> Prefetcher[T]:
     """Yield the batches of `iterable` on `device`, as a loop that calls `to` on each would.
 

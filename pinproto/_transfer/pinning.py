@@ -40,6 +40,18 @@ def is_pinning_failure(error: RuntimeError) -> bool:
     return refused
 
 
+def is_pinned(tensor: Tensor) -> bool:
+    """For any tensor. One that wraps others, as a jagged one does, counts if any of them does."""
+    if not tensor.is_cpu or tensor.is_mkldnn or tensor.is_quantized:
+        return False
+    cls = type(tensor)
+    if cls is not Tensor and is_wrapper_subclass(cls):
+        names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+        inner = (getattr(tensor, name) for name in names)
+        return any(is_pinned(part) for part in inner if isinstance(part, Tensor))
+    return tensor.is_pinned()
+
+
 def host_buffer(numel: int, dtype: torch.dtype, pinned: bool) -> Tensor:
     try:
         return torch.empty(numel, dtype=dtype, device="cpu", pin_memory=pinned)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -68,13 +68,6 @@ class SharedViews:
                     del alone[id(view.tensor)]
         self.distinct += alone.values()
         self._runs += [[]] * len(alone)
-
-
-def move_sharing(
-    tensors: list[Tensor], move: Callable[[list[Tensor], Blame], list[Tensor]], blame: Blame
-) -> list[Tensor]:
-    shared = SharedViews(tensors, Cast(), blame)
-    return shared.restore(move(shared.distinct, shared.blame))
 
 
 def _by_storage(tensors: Iterable[Tensor]) -> Iterator[list[_View]]:

@@ -15,7 +15,7 @@ from .convert import Cast
 from .forks import keep_in_forks
 from .move import record
 from .packing import PACKABLE_DTYPES, as_batched, make_packs, separate, small_groups
-from .pinning import host_buffer, pin_one
+from .pinning import host_buffer, is_pinned, pin_one
 from .single import Blame, is_dense, is_ordinary
 
 
@@ -90,7 +90,7 @@ class Shipment:
 
     def _send_one(self, tensor: Tensor, blame: Blame) -> Tensor:
         pinned = pin_one(tensor, blame, dense=True)
-        self.reads_sources |= tensor.is_cpu and (pinned is tensor or not is_ordinary(tensor))
+        self.reads_sources |= pinned is tensor and is_pinned(tensor)
         try:
             return pinned.to(self._gpu, None, True)
         except Exception as error:

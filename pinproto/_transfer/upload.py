@@ -15,7 +15,7 @@ from .._devices import selected
 from . import limits
 from .convert import Cast
 from .packing import Pack, make_packs, small_groups
-from .pinning import host_buffer, pin_one
+from .pinning import host_buffer
 from .single import Blame, move_one
 
 
@@ -52,33 +52,6 @@ def upload_packs(
         # Reusing a pinned buffer would take a wait, so past the limit the driver stages.
         staged += pack.nbytes if pack.device.type == "cpu" else 0
         yield pack, _send(pack, device, cast, pinned=staged <= limits.STAGING_BYTES)
-
-
-def upload_settled(
-    tensors: list[Tensor], device: torch.device, cast: Cast, blame: Blame
-) -> list[Tensor]:
-    """Like `upload`, for tensors that nothing is still writing, and with `device` selected.
-
-    Everything goes through pinned memory, however much that takes, so no copy waits.
-    """
-    moved: list[Any] = [None] * len(tensors)
-    if len(tensors) >= limits.MIN_TENSORS and not is_transforming():
-        with moving_bytes():
-            for pack in make_packs(tensors, small_groups(tensors, device, cast.exempt)):
-                flat = _send(pack, device, cast, pinned=True)
-                deque(map(moved.__setitem__, pack.indexes, pack.unpack(flat)), 0)
-    for index, tensor in enumerate(tensors):
-        if moved[index] is None:
-            pinned = pin_one(tensor, blame, dense=True)
-            try:
-                moved[index] = pinned.to(device, non_blocking=True)
-                # In one step, torch would cast on the host, into pageable memory.
-                if cast.dtype is not None:
-                    moved[index] = moved[index].to(device, cast.at(index, tensor))
-            except Exception as error:
-                blame(error, tensor)
-                raise
-    return moved
 
 
 def _readable(
