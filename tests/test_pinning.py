@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import pinproto
+from pinproto._transfer import pinning
 
 from .support import arrived, run_python
 
@@ -120,3 +121,18 @@ with warnings.catch_warnings(record=True, action="always") as caught:
 assert sum("could not page-lock" in str(w.message) for w in caught) == 1
 """
     )
+
+
+@pytest.mark.filterwarnings("ignore:pinproto could not page-lock")
+@pytest.mark.parametrize(
+    ("message", "refused"),
+    [
+        ("CUDA error: out of memory", True),
+        ("HIP error: out of memory", True),
+        ("HIP error: an illegal memory access was encountered", False),
+        ("DefaultCPUAllocator: out of memory", False),
+    ],
+)
+def test_which_errors_are_refusals_to_page_lock(message, refused):
+    assert pinning.is_pinning_failure(RuntimeError(message)) == refused
+    pinning.warn_pinning_failed.cache_clear()

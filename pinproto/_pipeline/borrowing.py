@@ -7,12 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.tensors import ignoring_subclasses, is_wrapper_subclass
+from .._compat.tensors import ignoring_subclasses
 from .._ops.move import pin_for_gpu
 from .._transfer.forks import new_event
 from .._transfer.pinning import is_pinned, pin_one
 from .._tree.copies import private_copy
-from .._tree.search import find_tensors
+from .._tree.handlers import OPAQUE, OwnMethod
+from .._tree.outline import handler_of
+from .._tree.registry import REGISTRY
+from .._tree.search import NEVER_DATA, SCALARS, SEARCH_BUDGET, contents, holds_data, holds_tensors
 
 
 class Loan:
@@ -58,24 +61,35 @@ class Loan:
         theirs = strided_tensors_in(obj)
         self.settle(theirs)
         pinned = pin_for_gpu(private_copy(obj), self._gpu, warn=False)
+        pins_itself = isinstance(REGISTRY.handler(type(obj), "pin_memory"), OwnMethod)
         with ignoring_subclasses():
             objects = set(map(id, theirs))
             storages = {id(tensor.untyped_storage()) for tensor in theirs}
             for tensor in strided_tensors_in(pinned):
-                shared = id(tensor) not in objects and id(tensor.untyped_storage()) in storages
-                # A copy from pinned memory is still running after `to` has returned.
-                if shared and (self.lasts or is_pinned(tensor)):
-                    tensor.data = self.copy(tensor.data)
+                if id(tensor) in objects or id(tensor.untyped_storage()) not in storages:
+                    continue
+                data = tensor.data
+                if not pins_itself and (new := pin_one(data, _no_blame)) is not data:
+                    tensor.data = new  # it lay deeper than `pin_memory` reaches
+                elif self.lasts or is_pinned(data):  # an upload reads it after `to` has returned
+                    tensor.data = self.copy(data)
         return pinned
 
 
 def strided_tensors_in(obj: Any) -> list[Tensor]:
-    """Every tensor with memory of its own that a search of `obj` finds, at any depth."""
-    return [
-        tensor
-        for _, tensor in find_tensors(obj)
-        if tensor.layout is torch.strided and not is_wrapper_subclass(type(tensor))
-    ]
+    """The tensors with memory of their own in `obj`, including those that no handler reaches."""
+    found, queue, seen = [], [obj], {id(obj)}
+    for current in queue:
+        for _, _, value in contents(current):
+            if type(value) in SCALARS or id(value) in seen or issubclass(type(value), NEVER_DATA):
+                continue
+            seen.add(id(value))
+            if holds_data(value) and value.layout is torch.strided:
+                found.append(value)
+            # An object that nothing opens may refer to a whole dataset.
+            if handler_of(value, "open") is not OPAQUE or holds_tensors(value, SEARCH_BUDGET):
+                queue.append(value)
+    return found
 
 
 def _no_blame(error: BaseException, tensor: Tensor) -> None:

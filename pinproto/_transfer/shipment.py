@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -53,11 +53,11 @@ class Shipment:
             self._send_region(tensors, region)
         elif len(tensors) >= limits.MIN_TENSORS and not is_transforming():
             self._send_packs(tensors)
-        bundled = {at for bundle in self._bundles for at in bundle.positions}
-        if len(bundled) < len(tensors):
-            for at, tensor in enumerate(tensors):
-                if at not in bundled:
-                    self._singles[at] = self._send_one(tensor, blame)
+        if not self._bundles:
+            self._send_singles(tensors, range(len(tensors)), blame)
+        elif sum(len(bundle.positions) for bundle in self._bundles) < len(tensors):
+            left = set(range(len(tensors))).difference(*(b.positions for b in self._bundles))
+            self._send_singles(tensors, sorted(left), blame)
 
     def receive(self, stream: torch.Stream) -> list[Tensor]:
         """The tensors, for use on the current `stream`, which has waited for the copies.
@@ -71,9 +71,9 @@ class Shipment:
                 for positions, _, cast, views in self._bundles:
                     cast.record_stream(stream)
                     deque(map(moved.__setitem__, positions, separate(views, cast.dtype)), 0)
-        singles = list(self._singles.values())
-        record(singles, stream)
-        keep_in_forks(singles)
+        if singles := list(self._singles.values()):
+            record(singles, stream)
+            keep_in_forks(singles)
         for at, tensor in self._singles.items():
             dtype = self._cast.dtype and self._cast.at(at, tensor)
             moved[at] = tensor if dtype is None else tensor.to(dtype)
@@ -88,14 +88,17 @@ class Shipment:
         record(list(found.values()), torch.accelerator.current_stream(self._gpu.index))
         return [found[at].to(origin, copy=True) for at, origin in enumerate(self._origins)]
 
-    def _send_one(self, tensor: Tensor, blame: Blame) -> Tensor:
-        pinned = pin_one(tensor, blame, dense=True)
-        self.reads_sources |= pinned is tensor and is_pinned(tensor)
-        try:
-            return pinned.to(self._gpu, None, True)
-        except Exception as error:
-            blame(error, tensor)
-            raise
+    def _send_singles(self, tensors: list[Tensor], positions: Iterable[int], blame: Blame) -> None:
+        for at in positions:
+            tensor = tensors[at]
+            pinned = pin_one(tensor, blame, dense=True)
+            if pinned is tensor and is_pinned(tensor):
+                self.reads_sources = True
+            try:
+                self._singles[at] = pinned.to(self._gpu, None, True)
+            except Exception as error:
+                blame(error, tensor)
+                raise
 
     def _send_packs(self, tensors: list[Tensor]) -> None:
         with moving_bytes():
