@@ -11,6 +11,7 @@ nav:
   - Supported types: types.md
   - Extending: extending.md
   - Loading and prefetching: loading.md
+  - Prefetching: prefetching.md
   - Typing: typing.md
   - Replacing your helper: migrating.md
   - Troubleshooting: troubleshooting.md
