@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import torch
@@ -52,6 +53,16 @@ def pin_target(device: DeviceLike | None) -> torch.device:
 def selected(gpu: torch.device) -> AbstractContextManager[Any]:
     """Make `gpu` the current device. Pinning gives the current device a context."""
     return _ALREADY if torch.cuda.current_device() == gpu.index else torch.cuda.device(gpu)
+
+
+def current_stream(gpu: torch.device) -> torch.cuda.Stream:
+    """`torch.cuda.current_stream`, without making a new object each time."""
+    return _cuda_stream(gpu.index, torch.accelerator.current_stream(gpu.index).stream_id)
+
+
+@lru_cache(maxsize=256)
+def _cuda_stream(index: int, stream_id: int) -> torch.cuda.Stream:
+    return torch.cuda.current_stream(index)
 
 
 def cuda_is_off_limits() -> bool:

@@ -232,9 +232,7 @@ def test_it_shows_and_sets_its_sources_attributes():
 
 
 def test_accelerate_sees_the_epoch_end_on_time():
-    from accelerate import Accelerator
-
-    accelerator = Accelerator(cpu=True)
+    accelerator = pytest.importorskip("accelerate").Accelerator()
     loader = accelerator.prepare_data_loader(data.DataLoader(range(8), 2), device_placement=False)
     state = accelerator.gradient_state
     ends = [(time.sleep(0.01), state.end_of_dataloader)[1] for _ in prefetch(loader, "cuda")]

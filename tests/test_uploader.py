@@ -199,6 +199,20 @@ def test_an_upload_in_place_with_overlapping_views(dtype):
         assert new.stride() == old.stride() and new.untyped_storage().nbytes() == old.nbytes
 
 
+@pytest.mark.simulator
+def test_the_inner_tensors_of_a_subclass_are_recorded():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    def make(index):
+        jagged = torch.nested.nested_tensor_from_jagged(torch.ones(9), torch.tensor([0, index, 9]))
+        return jagged, TwoTensor(torch.tensor([index]), torch.tensor([index]))
+
+    cudasim.set_schedule("side-first")
+    batches = prefetch(OnDemand(map(make, range(8))), "cuda")
+    reads = [(jagged.offsets().clone(), two.b.clone()) for jagged, two in batches]
+    assert [(a.cpu()[1].item(), b.item()) for a, b in reads] == [(n, n) for n in range(8)]
+
+
 def test_the_side_stream_is_nobody_elses():
     side = side_stream(torch.device("cuda", 0)).cuda_stream
     pooled = {torch.cuda.Stream(0, priority).cuda_stream for priority in (0, -1) * 33}
@@ -217,6 +231,9 @@ def test_a_fork_may_collect_garbage_that_holds_batches():
         batches = iter(pinproto.prefetch([[torch.ones(n) for n in [10**5] + [1] * 9]] * 9, "cuda"))
         garbage = weakref.ref(Cycle(batches, next(batches), next(batches)[0][:5]))
         del batches
+        pinned = [torch.ones(9).pin_memory()]
+        Cycle(pinned, list(pinproto.prefetch(pinned, "cuda")))
+        del pinned
         frozen = gc.get_freeze_count()
         if (child := os.fork()) == 0:
             gc.collect()

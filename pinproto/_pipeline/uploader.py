@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.accelerator import current_stream
 
 from .._compat.cuda import unpooled_stream
-from .._devices import selected
+from .._devices import current_stream, selected
 from .._ops.move import pin_for_gpu, record_stream
 from .._ops.options import MoveOptions
 from .._ops.own_to import call_own_to
@@ -87,7 +86,7 @@ class Upload:
     ) -> None:
         self.uploader, self._flat, self._loan = uploader, flat, loan
         gpu, options = uploader.gpu, uploader.options
-        producer, side = current_stream(gpu.index), side_stream(gpu)
+        producer, side = current_stream(gpu), side_stream(gpu)
         tensors = flat.tensors if loan is None else loan.take_tensors(flat.tensors)
         if flat.calls:
             flat.call_methods(self._pin_object)
@@ -96,7 +95,7 @@ class Upload:
         for call in flat.calls:
             self._on_gpu += [t for t in strided_tensors_in(call.obj) if t.is_cuda]
         self._produced = _event_on(producer) if self._on_gpu else None
-        _select(side)
+        torch.cuda.set_stream(side)
         try:
             cast = Cast(options.dtype, flat.uncast)
             self._shipment = Shipment(tensors, gpu, cast, flat.blame, region)
@@ -106,7 +105,7 @@ class Upload:
             side.synchronize()  # the caller gets no event, and may reuse the memory
             raise
         finally:
-            _select(producer)
+            torch.cuda.set_stream(producer)
         self.event = _event_on(side)
         if loan is not None and self._shipment.reads_sources:
             self.event.synchronize()
@@ -115,7 +114,7 @@ class Upload:
         """The batch, safe on the calling thread's current stream. Call it once."""
         flat, shipment, on_gpu = self._flat, self._shipment, self._on_gpu
         del self._flat, self._shipment, self._on_gpu, self._loan
-        stream: Any = current_stream(self.uploader.gpu.index)
+        stream = current_stream(self.uploader.gpu)
         self.event.wait(stream)
         if self._produced is not None:
             self._produced.wait(stream)
@@ -146,6 +145,7 @@ class Upload:
             side = side_stream(self.uploader.gpu)
             self._produced.wait(side)
             _record(self._on_gpu, side)
+        keep_in_forks(strided_tensors_in(obj))
         may_be_taken_back = self._loan is not None and self._loan.lasts
         return _Early(self._move(call, private_copy(obj) if may_be_taken_back else obj), obj)
 
@@ -153,7 +153,7 @@ class Upload:
         if type(call.obj) is not _Early:
             return self._move(call, call.obj)
         moved = call.obj.moved
-        record_stream(moved, torch.cuda.current_stream(self.uploader.gpu))
+        record_stream(moved, current_stream(self.uploader.gpu))
         keep_in_forks(strided_tensors_in(moved))
         return moved
 
@@ -161,11 +161,7 @@ class Upload:
         return call_own_to(call, obj, self.uploader.gpu, self.uploader.options, True)
 
 
-def _select(stream: Any) -> None:
-    torch.cuda.set_stream(stream)
-
-
-def _event_on(stream: Any) -> torch.cuda.Event:
+def _event_on(stream: torch.cuda.Stream) -> torch.cuda.Event:
     event = new_event()
     event.record(stream)
     return event

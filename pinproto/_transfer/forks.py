@@ -1,8 +1,9 @@
 """Keeps a forked process from freeing the CUDA objects that pinproto made.
 
-Freeing an event, or a tensor that is recorded on a stream, calls CUDA, and that aborts a forked
-process. A worker would do so when it collects a reference cycle that it inherited. So just
-before a fork these objects are given an owner, which only the parent lets go of.
+Freeing an event, a tensor that is recorded on a stream, or a pinned tensor that was uploaded,
+calls CUDA, and that aborts a forked process. A worker would do so when it collects a reference
+cycle that it inherited. So just before a fork these objects are given an owner, which only the
+parent lets go of.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .._compat.tensors import sparse_components
+from .single import pieces
 
 _MIN_SWEEP = 256
 
@@ -54,15 +55,7 @@ if sys.platform != "win32":
 
 def keep_in_forks(tensors: Iterable[Tensor]) -> None:
     """Protect these tensors' memory. A storage's Python object lives as long as the storage."""
-    storages = []
-    for tensor in tensors:
-        if tensor.is_nested and tensor.layout is torch.jagged:
-            keep_in_forks([tensor.values(), tensor.offsets()])  # type: ignore[attr-defined]
-        elif tensor.layout is torch.strided:
-            storages.append(tensor.untyped_storage())
-        elif tensor.is_cuda:
-            keep_in_forks(sparse_components(tensor))
-    _registry.add(storages)
+    _registry.add([piece.untyped_storage() for piece in pieces(tensors)])
 
 
 def new_event() -> torch.cuda.Event:

@@ -7,12 +7,11 @@ from collections.abc import Set as AbstractSet
 import torch
 from torch import Tensor
 
-from .._compat.tensors import sparse_components
 from .._devices import CPU
 from .convert import NO_CAST, Cast, reformat
 from .download import download
 from .sharing import SharedViews
-from .single import Blame, move_one, wait_for
+from .single import Blame, move_one, pieces, wait_for
 from .upload import upload
 
 
@@ -60,10 +59,6 @@ def _route(
 
 
 def record(tensors: list[Tensor], stream: torch.Stream) -> None:
-    for tensor in tensors:
-        if not tensor.is_cuda:
-            continue
-        if tensor.layout is torch.strided:
-            (tensor.values() if tensor.is_nested else tensor).record_stream(stream)
-        else:
-            record(list(sparse_components(tensor)), stream)
+    for piece in pieces(tensors):
+        if piece.is_cuda:
+            piece.record_stream(stream)

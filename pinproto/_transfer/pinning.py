@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._compat.tensors import is_wrapper_subclass
 from .._tree.diagnostics import warn_caller
-from .single import Blame, is_dense
+from .single import Blame, is_dense, pieces
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
 
@@ -41,15 +41,12 @@ def is_pinning_failure(error: RuntimeError) -> bool:
 
 
 def is_pinned(tensor: Tensor) -> bool:
-    """For any tensor. One that wraps others, as a jagged one does, counts if any of them does."""
-    if not tensor.is_cpu or tensor.is_mkldnn or tensor.is_quantized:
+    """Whether any of the tensor's memory is."""
+    if not tensor.is_cpu or tensor.is_quantized:
         return False
-    cls = type(tensor)
-    if cls is not Tensor and is_wrapper_subclass(cls):
-        names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
-        inner = (getattr(tensor, name) for name in names)
-        return any(is_pinned(part) for part in inner if isinstance(part, Tensor))
-    return tensor.is_pinned()
+    if type(tensor) is Tensor and tensor.layout is torch.strided:
+        return tensor.is_pinned()
+    return any(piece.is_pinned() for piece in pieces([tensor]))
 
 
 def host_buffer(numel: int, dtype: torch.dtype, pinned: bool) -> Tensor:

@@ -94,6 +94,7 @@ class Shipment:
             pinned = pin_one(tensor, blame, dense=True)
             if pinned is tensor and is_pinned(tensor):
                 self.reads_sources = True
+                keep_in_forks([tensor])
             try:
                 self._singles[at] = pinned.to(self._gpu, None, True)
             except Exception as error:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
+
+from .._compat.tensors import is_wrapper_subclass, sparse_components
 
 # Told which tensor an error came from, so that the caller can add its path.
 Blame: TypeAlias = Callable[[BaseException, Tensor], None]
@@ -42,6 +44,22 @@ def is_ordinary(tensor: Tensor) -> bool:
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized)
     )
+
+
+def pieces(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The strided tensors that hold these tensors' memory, such as a jagged one's offsets."""
+    found = []
+    for tensor in tensors:
+        cls = type(tensor)
+        if cls is not Tensor and is_wrapper_subclass(cls):
+            names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+            parts = (getattr(tensor, name) for name in names)
+            found += pieces(part for part in parts if isinstance(part, Tensor))
+        elif tensor.layout is torch.strided:
+            found.append(tensor.values() if tensor.is_nested else tensor)
+        elif not tensor.is_mkldnn:
+            found += sparse_components(tensor)
+    return found
 
 
 def span(tensor: Tensor) -> int:
