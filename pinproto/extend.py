@@ -18,7 +18,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from ._tree.attributes import state_of, unshared
-from ._tree.handlers import DATA, Inner, RecordOnly
+from ._tree.handlers import DATA, Inner, Layout, RecordOnly
 from ._tree.registration import Collate, Concat, Join, Select, Split
 from ._tree.tensors import keep_attributes, plain_data, with_class_of
 
@@ -28,6 +28,7 @@ __all__ = [
     "Concat",
     "Inner",
     "Join",
+    "Layout",
     "RecordOnly",
     "Select",
     "Split",

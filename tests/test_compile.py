@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import pinproto
+from pinproto.fields import Host, KeepDtype
 
 from .support import assert_same_batch
 
@@ -93,3 +94,16 @@ def test_seeing_a_new_type_elsewhere_does_not_recompile():
     pinproto.register(type("New", (), {}))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert compiled(batch)["x"].left.is_meta
+
+
+def test_fields_and_memory_format_give_the_eager_result():
+    def step(batch, fields):
+        options = {"dtype": torch.half, "memory_format": torch.channels_last}
+        return pinproto.to(batch, "meta", fields=fields, **options)
+
+    batch = {"x": torch.rand(2, 3, 4, 5), "boxes": [torch.rand(2)], "sizes": torch.rand(2)}
+    for boxes in "boxes", ("boxes", 0):
+        fields = {boxes: KeepDtype(), "sizes": Host()}
+        moved = torch.compile(step, backend="eager", fullgraph=boxes == "boxes")(batch, fields)
+        assert moved["x"].stride() == (60, 1, 15, 3) and moved["x"].dtype == torch.half
+        assert moved["boxes"][0].dtype == torch.float and moved["sizes"] is batch["sizes"]

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 
@@ -111,3 +112,10 @@ def test_what_only_pinning_misses():
         True,
     )
     assert len(pinproto.describe(torch.nn.LazyLinear(2)).hidden) == 2
+
+
+def test_numpy_arrays_are_sized_and_stay_on_the_host():
+    report = pinproto.describe({"a": np.zeros((2, 3), np.float32), "many": [np.zeros(1)] * 20})
+    assert report.root.nbytes == 24 + 160 and report['batch["a"]'].shape == (2, 3)
+    assert "ndarray  float32[2, 3]  24 bytes  (stays on the host)" in repr(report)
+    assert not report.hidden

@@ -13,7 +13,8 @@ import pytest
 import torch
 
 import pinproto
-from pinproto._tree.registry import REGISTRY
+from pinproto._tree.registration import Hooks, Rank, Registration
+from pinproto._tree.registry import REGISTRY, Registry
 
 X = torch.ones(2)
 META = torch.device("meta")
@@ -256,3 +257,79 @@ def test_a_tensor_behind_many_attributes_is_noticed():
     vars(obj).update({f"a{i}": i for i in range(99)}, x=X)
     with pytest.warns(UserWarning, match=r"batch\.x is a tensor"):
         pinproto.to(obj, "meta")
+
+
+def test_a_to_that_names_no_device_is_called_only_if_there_are_tensors():
+    obj = box(to=lambda self, accelerator: "called")
+    assert pinproto.to([obj], "meta") == ["called"]
+    obj.x = 3.0
+    assert pinproto.to([X, obj], "meta")[1] is obj
+
+
+def by_annotation(self, where: torch.device):
+    return "called"
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        by_annotation,
+        lambda self, device: "called",
+        lambda self, where, non_blocking=False: "called",
+        lambda self, *args, **kwargs: "called",
+    ],
+)
+def test_a_to_that_is_about_devices_is_called_even_without_tensors(method):
+    assert pinproto.to([type("Empty", (), {"to": method})()], "meta") == ["called"]
+
+
+def test_an_annotation_may_name_what_is_imported_only_for_type_checkers():
+    annotation = "Missing" if sys.version_info >= (3, 14) else "'Missing'"
+    namespace = {}
+    exec(f"def to(self, device: {annotation}) -> {annotation}: return 'called'", namespace)
+    assert pinproto.to(box(to=namespace["to"]), "meta") == "called"
+    pinproto.register(type(box()), split=vars, join=namespace["to"])
+
+
+@pytest.mark.gpu
+def test_non_blocking_reaches_kwargs():
+    obj = box(to=lambda self, *args, **kwargs: kwargs)
+    assert pinproto.to(obj, "cuda", non_blocking=True) == {"non_blocking": True}
+
+
+@pytest.mark.gpu
+def test_an_object_that_has_only_to_is_pinned_through_its_attributes():
+    obj = box(to=never)
+    assert pinproto.pin_memory(obj).x.is_pinned() and obj.x is X
+
+
+def test_movable_refuses_a_positional_dtype():
+    with pytest.raises(TypeError, match="dtype by name"):
+        pinproto.Movable().to("cpu", torch.half)
+
+
+def test_one_warning_names_every_class_however_far_its_tensor_is():
+    near, far = type("Near", (), {})(), type("Far", (), {})()
+    near.x, far.rows = X, [[[i]] for i in range(99)] + [[X]]
+    with pytest.warns(UserWarning) as caught:
+        pinproto.to([near, far], "meta")
+    (warning,) = caught
+    assert "register(Near)" in str(warning.message) and "register(Far)" in str(warning.message)
+
+
+def test_hooks_add_up_and_leave_the_parts_as_they_were():
+    base = type(box())
+    pinproto.register(base, split=vars, join=lambda obj, parts: "joined", select=never)
+    pinproto.register(base, collate=len)
+    derived = pinproto.register(type("Derived", (base,), {}), collate=list)()
+    derived.x = X
+    assert pinproto.to(derived, "meta") == "joined"
+    assert REGISTRY.hooks(type(derived))[1:] == (list, never, None)
+
+
+def test_a_user_outranks_an_adapter_that_loads_later():
+    registry = Registry()
+    entries = [Registration(dict, None, None, Hooks(collate=hook)) for hook in (len, list)]
+    registry.add(entries[0])
+    registry._load(Rank.BUILT_IN, "library", lambda _: registry.add(entries[1]))
+    assert registry.hooks(dict).collate is len

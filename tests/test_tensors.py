@@ -125,3 +125,20 @@ def test_a_packed_sequence():
     packed = torch.nn.utils.rnn.pack_sequence([torch.rand(2), torch.rand(3)], enforce_sorted=False)
     check_container(packed, host="batch_sizes")
     assert pinproto.to(packed, "meta").batch_sizes is packed.batch_sizes
+
+
+@pytest.mark.gpu
+def test_a_wrapper_that_requires_gradients_is_pinned_and_stays_in_the_graph():
+    weight = TwoTensor(torch.rand(2), torch.rand(2)).requires_grad_()
+    pinned = pinproto.pin_memory(weight)
+    assert pinned.a.is_pinned() and pinned.b.is_pinned() and not weight.a.is_pinned()
+    (pinned * 3).sum().backward()
+    assert weight.grad.a.tolist() == [3, 3]
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_a_tensor_that_cannot_be_pinned_is_named():
+    quantized = torch.quantize_per_tensor(torch.rand(2), 0.1, 0, torch.qint8)
+    with pytest.warns(UserWarning, match=r'batch\["w"\] cannot be pinned'):
+        assert pinproto.pin_memory({"w": quantized})["w"] is quantized

@@ -26,9 +26,9 @@ def _split(obj: Any) -> dict[Any, Any]:
 def _join(obj: Any, parts: dict[Any, Any]) -> Any:
     new = object.__new__(type(obj))
     state = vars(new)
-    state.update(
-        vars(obj), _data_fields=set(obj._data_fields), _metainfo_fields=set(obj._metainfo_fields)
-    )
+    state |= vars(obj)
+    state["_data_fields"] = obj._data_fields.copy()
+    state["_metainfo_fields"] = obj._metainfo_fields.copy()
     for name, part in parts.items():
         state[name if name in state else f"_{name}"] = part
     return new

@@ -51,11 +51,10 @@ def _split_class(obj: Any) -> dict[Any, Any]:
 
 
 def _join_class(obj: Any, parts: dict[Any, Any]) -> Any:
-    values = {
-        key.name if type(key) is Inner else key: unshared(part) if type(key) is Inner else part
-        for key, part in parts.items()
-    }
-    return copy_with(obj, values)
+    for name, key in _STORES.items():
+        if key in parts:
+            parts[name] = unshared(parts.pop(key))
+    return copy_with(obj, parts)
 
 
 def _join(obj: Any, parts: dict[Any, Any]) -> Any:

@@ -9,14 +9,18 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .. import register
 from .._compat.jagged import JAGGED_CLASS, jagged_like, jagged_values
-from ..extend import DATA, Inner, attributes, keep_attributes, set_attributes
+from ..extend import DATA, Inner, Layout, attributes, keep_attributes, set_attributes
+from . import distributions, flex_attention
 
 _PACKED = [Inner(name, f".{name}") for name in ("data", "sorted_indices", "unsorted_indices")]
+_SIZES = Inner("batch_sizes", ".batch_sizes")
 _JAGGED = [Inner(name, f".{name}()") for name in ("values", "offsets", "lengths")]
 _LOCAL = Inner("local", ".to_local()")
 
 
 def register_types() -> None:
+    distributions.register_types()
+    flex_attention.register_types()
     register(PackedSequence, split=_split_packed, join=_join_packed)
     # By name, because importing either module takes a good part of a second.
     register(JAGGED_CLASS, split=_split_jagged, join=_join_jagged)
@@ -24,12 +28,14 @@ def register_types() -> None:
 
 
 def _split_packed(obj: PackedSequence) -> dict[Any, Any]:
-    return {key: getattr(obj, key.name) for key in _PACKED} | attributes(obj)
+    parts: dict[Any, Any] = {key: getattr(obj, key.name) for key in _PACKED}
+    parts[_SIZES] = Layout(obj.batch_sizes)  # they stay on the host
+    return parts | attributes(obj)
 
 
 def _join_packed(obj: PackedSequence, parts: dict[Any, Any]) -> PackedSequence:
     data, *indices = map(parts.pop, _PACKED)
-    new = tuple.__new__(type(obj), (data, obj.batch_sizes, *indices))  # sizes stay on the host
+    new = tuple.__new__(type(obj), (data, parts.pop(_SIZES).value, *indices))
     return set_attributes(new, parts) if parts else new
 
 

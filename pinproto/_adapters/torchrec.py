@@ -7,7 +7,7 @@ from typing import Any
 from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 from .. import register
-from ..extend import RecordOnly, copy_with
+from ..extend import Layout, RecordOnly, copy_with
 from ..fields import KeepDtype
 
 # The strides are a tensor that must stay on the host. The rest are long lists, not worth a look.
@@ -32,11 +32,14 @@ def _split(obj: Any) -> dict[Any, Any]:
 
 def _split_keyed(obj: Any) -> dict[Any, Any]:
     parts = _split(obj)
+    if obj._length_per_key is not None:
+        parts["_length_per_key"] = Layout(obj._length_per_key)
     if obj._jt_dict:  # what `to_dict()` cached has offsets of its own
         parts["_jt_dict"] = RecordOnly(obj._jt_dict)
     return parts
 
 
 def _join_keyed(obj: Any, parts: dict[Any, Any]) -> Any:
+    parts["_length_per_key"] = obj._length_per_key
     parts["_jt_dict"] = None  # it holds views of the old tensors
     return copy_with(obj, parts)

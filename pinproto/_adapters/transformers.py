@@ -6,11 +6,13 @@ from typing import Any
 
 from .. import register
 from ..extend import Inner, attributes, copy_with
+from . import transformers_caches
 
 _ITEMS = Inner("data")
 
 
 def register_types() -> None:
+    transformers_caches.register_types()
     # By name, because importing one of them does not mean that the other's needs are installed.
     register("transformers.BatchEncoding", split=_split_encoding, join=_join_encoding)
     register("transformers.BatchFeature", split=_split_encoding, join=_join_encoding)

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from .._compat.tensors import is_wrapper_subclass, sparse_components
 from .._devices import cuda_is_off_limits
-from .._tree.flatten import LONG, Flat, is_plain, items_of
-from .._tree.handlers import DATA, OPAQUE, PLAIN, Container, Inner, RecordOnly
+from .._tree.flatten import Flat
+from .._tree.handlers import DATA, OPAQUE, PLAIN, Container, Inner, Layout, RecordOnly
 from .._tree.hidden import advice_for
 from .._tree.outline import handler_of
+from .._tree.parts import LONG, is_plain, items_of
 from .._tree.paths import step_into
 from .._tree.registry import REGISTRY
 from .._tree.search import find_tensors
@@ -166,7 +167,11 @@ def _add_parts(
         part.nbytes += _array_bytes(values)
         return
     for key, value in items_of(parts):
-        if key is DATA or type(value) is RecordOnly or (value is None and isinstance(key, Inner)):
+        if (
+            key is DATA
+            or type(value) in (RecordOnly, Layout)
+            or (value is None and isinstance(key, Inner))
+        ):
             continue
         if isinstance(key, Inner) and not key.text:  # a store: its contents are the owner's
             store = handler_of(value, "to")

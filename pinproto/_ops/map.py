@@ -83,7 +83,7 @@ def copy_into(target: object, source: object, *, non_blocking: bool = False) -> 
         non_blocking: Do not wait for a copy to CUDA. Other copies are always complete on return.
 
     Raises:
-        ValueError: The paths or the shapes differ. Nothing has been written.
+        ValueError: The paths, shapes or cached lengths differ. Nothing has been written.
 
     Examples:
         >>> import torch, pinproto
@@ -101,6 +101,7 @@ def copy_into(target: object, source: object, *, non_blocking: bool = False) -> 
                 f"{into.path(index)} has shape {_shape(old)} in the target "
                 f"and {_shape(new)} in the source"
             )
+    _check_layouts(into, out_of)
     copying.copy_into(into.tensors, sources, non_blocking, out_of.blame)
 
 
@@ -119,6 +120,21 @@ def _source_order(target: Flat, source: Flat) -> list[int]:
             if keys not in others:
                 raise ValueError(f"{flat.path(index)} is a tensor in the {who} but not the {other}")
     return [positions[keys] for keys in wanted]
+
+
+def _check_layouts(target: Flat, source: Flat) -> None:
+    wanted = list(target.layouts())
+    offered = {_named(keys): layout.value for keys, layout in source.layouts()} if wanted else {}
+    for keys, layout in wanted:
+        old, new = (
+            value.tolist() if isinstance(value, Tensor) else value
+            for value in (layout.value, offered.get(_named(keys)))
+        )
+        if old != new:
+            raise ValueError(
+                f"{target.path_of(keys)} is {old} in the target and {new} in the source, "
+                "so the target would misread the new tensors"
+            )
 
 
 def _named(keys: tuple[Any, ...]) -> tuple[Any, ...]:

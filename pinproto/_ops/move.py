@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import is_
 from typing import Any, TypeVar
 
 import torch
@@ -9,23 +10,23 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._compat.compiler import outside_graph
-from .._devices import DeviceLike, cuda_is_off_limits, pin_target, resolve, selected
+from .._devices import CPU, DeviceLike, cuda_is_off_limits, pin_target, resolve, selected
 from .._transfer.move import move, record
 from .._transfer.pinning import pin_all
 from .._tree.copies import private_copy
+from .._tree.diagnostics import warn_caller
 from .._tree.flatten import Flat
 from ..fields import Fields
 from .options import MoveOptions
 from .options import Skip as Skip
-from .options import check_dtype as check_dtype
 from .options import skipped_names as skipped_names
-from .own_to import call_own_to as _call_own_to
-from .own_to import unpassed
+from .own_to import call_own_to, unpassed
 from .traced import traced_to
 
 T = TypeVar("T")
 
-_DEVICE_ONLY = MoveOptions()
+_NO_NAMES = ()
+_unpassed = unpassed.get
 
 
 def to(
@@ -80,7 +81,14 @@ def to(
             memory_format=memory_format,
         )
         return traced
-    if dtype or skip != () or fields is not None or keep_sharing or memory_format or unpassed.get():
+    if (
+        dtype is not None
+        or skip is not _NO_NAMES
+        or fields is not None
+        or keep_sharing
+        or memory_format is not None
+        or _unpassed() is not None
+    ):
         options = MoveOptions.checked(
             dtype=dtype,
             skip=skip,
@@ -92,14 +100,19 @@ def to(
     # The commonest call, which on a small batch is mostly overhead.
     target = resolve(device)
     bare: Any = obj
-    if type(obj) is Tensor and not bare.__dict__ and bare.device == target:
+    if (
+        type(obj) is Tensor
+        and not bare.__dict__
+        and (target is CPU if bare.is_cpu else bare.device == target)
+    ):
         return obj
     flat = Flat(obj, "to", target, None, target)
-    moved: T = (
-        _finish(flat, target, _DEVICE_ONLY, non_blocking)
-        if flat.tensors or flat.calls
-        else flat.rebuild()
-    )
+    if flat.calls:
+        moved: T = _finish(flat, target, MoveOptions(), non_blocking)
+    elif flat.tensors:
+        moved = flat.rebuild(move(flat.tensors, target, None, non_blocking, flat.blame))
+    else:
+        moved = flat.rebuild()
     return moved
 
 
@@ -158,10 +171,22 @@ def pin_for_gpu(obj: T, gpu: torch.device, warn: bool = True) -> T:
     with selected(gpu):
         flat = Flat(obj, "pin_memory", warn=warn)
         pinned = pin_all(flat.tensors, flat.blame)
+        if warn and any(map(is_, pinned, flat.tensors)):
+            _warn_of_unpinnable(flat)
         if flat.calls:
             flat.call_methods(lambda call: call.method(call.obj, gpu))
         result: T = flat.rebuild(pinned)
     return result
+
+
+def _warn_of_unpinnable(flat: Flat) -> None:
+    for index, tensor in enumerate(flat.tensors):
+        if (tensor.is_quantized or tensor.is_mkldnn) and tensor.is_cpu:
+            kind = "quantized" if tensor.is_quantized else "MKL-DNN"
+            return warn_caller(
+                f"{flat.path(index)} cannot be pinned, since torch does not pin {kind} tensors. "
+                "pinproto leaves it in pageable memory."
+            )
 
 
 def move_batch(
@@ -171,7 +196,7 @@ def move_batch(
 
     With `protect`, an object's own `to` runs on a copy, in case it works in place.
     """
-    outer = unpassed.get()
+    outer = _unpassed()
     if outer is not None:
         options = _combined(options, outer)
     there = target if options.dtype is None and options.memory_format is None else None
@@ -194,11 +219,8 @@ def _combined(own: MoveOptions, outer: MoveOptions) -> MoveOptions:
 
 
 def _finish(flat: Flat, target: torch.device, options: MoveOptions, non_blocking: bool) -> Any:
-    if not flat.tensors:
-        moved = []
-    elif options is _DEVICE_ONLY:
-        moved = move(flat.tensors, target, None, non_blocking, flat.blame)
-    else:
+    moved = []
+    if flat.tensors:
         moved = move(
             flat.tensors,
             target,
@@ -210,18 +232,8 @@ def _finish(flat: Flat, target: torch.device, options: MoveOptions, non_blocking
             keep_sharing=options.keep_sharing,
         )
     if flat.calls:
-        flat.call_methods(lambda call: _call_own_to(call, call.obj, target, options, non_blocking))
+        flat.call_methods(lambda call: call_own_to(call, call.obj, target, options, non_blocking))
     return flat.rebuild(moved, options.keep_sharing)
-
-
-def call_own_to(
-    method: Any, obj: Any, gpu: torch.device, dtype: Any, non_blocking: bool, skip: Any
-) -> Any:
-    from .._tree.flatten import Call
-    from .._tree.selectors import Scope
-
-    call = Call(method, [obj], 0, Scope.of(None, skip or ()))
-    return _call_own_to(call, obj, gpu, MoveOptions(dtype), non_blocking)
 
 
 _to_outside_graph = outside_graph(to)

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from .._devices import CPU
 from .._tree.diagnostics import warn_caller
-from .._tree.flatten import Call, Flat, items_of
+from .._tree.flatten import Call, Flat
 from .._tree.handlers import Container
 from .._tree.methods import Method
 from .._tree.outline import handler_of
+from .._tree.parts import items_of
 from .._tree.search import SCALARS, SEARCH_BUDGET, find_tensors
 from .._tree.selectors import Scope, Skipped
 from ..fields import Host

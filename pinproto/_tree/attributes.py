@@ -34,7 +34,9 @@ class State:
         return self.has_dict or bool(self.slots)
 
     def read(self, obj: Any) -> dict[Any, Any]:
-        values = dict(_raw_getattr(obj, "__dict__")) if self.has_dict else {}
+        values = {**_raw_getattr(obj, "__dict__")} if self.has_dict else {}
+        if not self.slots:
+            return values
         for name, slot in self.slots.items():
             try:  # noqa: SIM105 (`suppress` costs more than the rest of this method)
                 values[name] = slot.__get__(obj)
@@ -44,9 +46,10 @@ class State:
 
     def write(self, obj: Any, values: dict[Any, Any]) -> Any:
         """Set `values`, which this call uses up, on `obj`."""
-        for name, slot in self.slots.items():
-            if name in values:
-                slot.__set__(obj, values.pop(name))
+        if self.slots:
+            for name, slot in self.slots.items():
+                if name in values:
+                    slot.__set__(obj, values.pop(name))
         if values:
             _raw_getattr(obj, "__dict__").update(values)
         return obj
@@ -113,8 +116,11 @@ def _with_dict(obj: Any, parts: dict[Any, Any]) -> Any:
 
 
 def is_mutable_builtin(value: Any) -> bool:
-    return issubclass(type(value), dict | list | set | deque)
+    return issubclass(type(value), (dict, list, set, deque))
 
 
 def unshared(value: Any) -> Any:
+    """A shallow copy of a dict, list, set or deque. Any other value is returned as it is."""
+    if type(value) is dict or type(value) is list:
+        return value.copy()
     return copy.copy(value) if is_mutable_builtin(value) else value

@@ -12,15 +12,13 @@ from torch import Tensor
 
 from ..fields import Host
 from .attributes import by_attributes
-from .flatten import items_of
-from .handlers import OPAQUE, Container, Handler
+from .handlers import OPAQUE, Container, Handler, Parts
 from .outline import handler_of
+from .parts import BUILT_INS, LONG, items_of
 from .registry import REGISTRY
 from .search import SCALARS, SEARCH_BUDGET, find_tensors, holds_tensors
 from .selectors import NO_FIELDS, Scope, Skipped
 from .tangles import MAX_DEPTH
-
-_SCALARS = set(SCALARS)
 
 
 class _CycleError(Exception):
@@ -30,44 +28,50 @@ class _CycleError(Exception):
 class _Copier:
     """Rebuilds every container, whether or not it holds a tensor. What was shared stays shared."""
 
+    shares_tensors = False  # whether `leaf` returns a tensor that will move as it is
+
     def __init__(self) -> None:
         self._done: dict[Any, tuple[Any, Any]] = {}  # keeps each original alive, for its id
         self._open: set[int] = set()
 
     def copy(self, value: Any, key: Any, scope: Scope | None) -> Any:
         """`scope` is None inside a field that is held back."""
-        if type(value) in SCALARS:
+        cls = type(value)
+        if cls in SCALARS:
             return value
+        if cls is list and len(value) > LONG and SCALARS.issuperset(map(type, value)):
+            return value.copy()
         if (done := self._done.get((id(value), scope))) is not None:
             return done[1]
-        handler = self.handler(value, key)
+        handler = BUILT_INS.get(cls) or self.handler(value, key)
         if type(handler) is not Container:
             new = self.leaf(value, scope)
         elif id(value) in self._open or len(self._open) > MAX_DEPTH:
             return self.back_reference(value)
         else:
-            new = self._container(value, handler, scope)
+            new = handler.join(value, self._copied_parts(value, handler, scope))
         self._done[id(value), scope] = value, new
         return new
 
-    def _container(self, value: Any, handler: Container, scope: Scope | None) -> Any:
+    def _copied_parts(self, value: Any, handler: Container, scope: Scope | None) -> Parts:
         parts = handler.split(value)
-        is_index = type(parts) is not dict
-        if isinstance(parts, list) and _SCALARS.issuperset(map(type, parts)):
-            return handler.join(value, parts)
-        if scope is not None and type(value) not in (dict, list, tuple):
+        if scope is not None and type(value) not in BUILT_INS:
             fields = REGISTRY.hooks(type(value)).fields
-            scope = scope.extended(fields) if fields else scope
+            scope = scope if fields is NO_FIELDS else scope.extended(fields)
+        shares_tensors = self.shares_tensors and scope is NO_FIELDS
         self._open.add(id(value))
-        for key, part in list(items_of(parts)):
+        for key, part in items_of(parts):
+            cls = type(part)
+            if cls in SCALARS or (shares_tensors and cls is Tensor and not part.__dict__):
+                continue
             inside = scope
             if scope:
-                policies, inside, _ = scope.field(key, is_index)
+                policies, inside, _ = scope.field(key, type(parts) is not dict)
                 if any(isinstance(policy, Skipped | Host) for policy in policies):
                     inside = None
             parts[key] = self.copy(part, key, inside)
         self._open.remove(id(value))
-        return handler.join(value, parts)
+        return parts
 
     def handler(self, value: Any, key: Any) -> Handler:
         return handler_of(value, "open", key)
@@ -80,6 +84,8 @@ class _Copier:
 
 
 class _Snapshot(_Copier):
+    shares_tensors = True
+
     def __init__(self, copy_tensor: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self._copy_tensor = copy_tensor
@@ -89,7 +95,10 @@ class _Snapshot(_Copier):
     def leaf(self, value: Any, scope: Scope | None) -> Any:
         if issubclass(type(value), Tensor):
             return self._copy_tensor(value) if scope is None else value
-        return copy.copy(value) if issubclass(type(value), self._buffers) else value
+        if not issubclass(type(value), self._buffers):
+            return value
+        is_read_only_file = getattr(value, "mode", None) == "r"  # a `numpy.memmap`
+        return value if is_read_only_file else copy.copy(value)
 
 
 class _Private(_Copier):

@@ -15,7 +15,7 @@ from torch import Tensor
 from .._compat.pytree import PYTREE_NODES
 from .._compat.tensors import is_wrapper_subclass
 from .attributes import by_attributes, compiled_base, state_of
-from .handlers import OPAQUE, PLAIN, Container, Handler, Operation, OwnMethod, RecordOnly
+from .handlers import OPAQUE, PLAIN, Container, Handler, Layout, Operation, OwnMethod, RecordOnly
 from .methods import read_method
 from .registration import Hooks, Join, Registration, Split
 from .search import NEVER_DATA
@@ -51,7 +51,7 @@ class Dispatch:
 
     def handler(self, operation: Operation) -> Handler:
         cls = self.cls
-        if issubclass(cls, type):
+        if issubclass(cls, type) or cls is Layout:
             return PLAIN
         if cls is RecordOnly:
             return by_attributes(cls, "cache") if operation == "record_stream" else PLAIN
@@ -120,7 +120,9 @@ def _outranks_methods(entry: Registration) -> bool:
 def _checked_handler(cls: type, label: str, split: Split, join: Join) -> Container:
     def checked_split(obj: Any) -> dict[Any, Any]:
         parts = split(obj)
-        if type(parts) is not dict and not isinstance(parts, Mapping):
+        if type(parts) is dict:
+            return parts.copy()
+        if not isinstance(parts, Mapping):
             raise TypeError(
                 f"the split registered for {cls.__name__} must return a mapping "
                 f"from names to parts, not {type(parts).__name__}"

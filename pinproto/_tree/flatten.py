@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
-from operator import is_, setitem
+from operator import is_
 from typing import Any
 
 import torch
@@ -16,9 +14,10 @@ from .._compat.tensors import is_wrapper_subclass
 from .._devices import CPU
 from ..fields import Host, KeepDtype
 from .attributes import state_of
-from .handlers import DATA, OPAQUE, Container, Handler, Operation, OwnMethod, Parts
+from .handlers import DATA, OPAQUE, Container, Handler, Layout, Operation, OwnMethod, Parts
 from .hidden import Hidden, path_to_hidden_tensor, warn_of_hidden
 from .methods import Method
+from .parts import BUILT_INS, LONG, is_plain, items_of, keys_to
 from .paths import Step, render, step_into
 from .registry import REGISTRY
 from .search import SEARCH_BUDGET, find_tensors, holds_tensors
@@ -26,15 +25,8 @@ from .selectors import NO_FIELDS, Choice, Field, Scope, Skipped, report_near_mis
 from .tangles import MAX_DEPTH, Edge, untangle
 from .tensors import tensor_handler
 
-LONG = 8  # past this length, look for plain values in C before looping in Python
 _TRUSTED_CONTAINERS = 100_000  # past this many, make sure that the walk will end
-_ROWS = frozenset({list, tuple})
 _PLAIN, _HANDLERS = REGISTRY.plain, REGISTRY.handlers
-BUILT_INS: dict[type, Container] = {
-    dict: Container("mapping", dict.copy, lambda obj, parts: parts, by_attribute=False),
-    list: Container("sequence", list, lambda obj, parts: parts, by_attribute=False),
-    tuple: Container("sequence", list, lambda obj, parts: tuple(parts), by_attribute=False),
-}
 _TUPLE = BUILT_INS[tuple]
 
 
@@ -82,7 +74,6 @@ class Flat:
     """
 
     # Defaults for what most batches never need, so that they do not pay to set it.
-    calls: Sequence[Call] = ()
     _hidden: tuple[Hidden, ...] = ()
     _inert: dict[int, Any] | None = None
     _running: dict[Method, set[int]] | None = None
@@ -102,7 +93,7 @@ class Flat:
         Args:
             batch: Anything.
             operation: Chooses the handlers.
-            there: Tensors on this device are left out.
+            there: Tensors on this device are left out. It also says that nothing will be cast.
             scope: Moving policies. What they hold back is left out.
             target: Where the tensors are going, which tells `Host` what to hold back.
             warn: Whether to warn of hidden tensors.
@@ -111,6 +102,7 @@ class Flat:
         self.batch = batch
         self.operation = operation
         self.tensors: list[Tensor] = []
+        self.calls: list[Call] = []
         self._homes: list[Any] = []
         self._keys: list[Any] = []
         self._joins: list[_Join] = []
@@ -121,7 +113,14 @@ class Flat:
         self._scope = scope  # None while no key needs a look
         self._root = root = [batch]
         try:
-            self._visit(root, ((0, batch),), _PLAIN[operation], 0, True)
+            cls = type(batch)
+            if (cls is dict or cls is list) and len(batch) <= LONG:  # a call less, of very few
+                root[0] = parts = batch.copy()
+                items = batch.items() if cls is dict else enumerate(batch)
+                if not self._visit(parts, items, _PLAIN[operation], 1):
+                    root[0] = batch
+            else:
+                self._visit(root, ((0, batch),), _PLAIN[operation], 0, True)
         except _TangledError:
             self._visit_with_care(scope)
         if scope is not None and check_names and self._selection is not None:
@@ -141,10 +140,21 @@ class Flat:
 
     def key_paths(self) -> list[tuple[Any, ...]]:
         """The keys that lead to each of `tensors`. Equal lists mean the same structure."""
-        found = _key_paths(self._root, set(map(id, self._homes)))
+        found = keys_to(self._root, set(map(id, self._homes)))
         return [
             (*found[id(home)], key)[1:] for home, key in zip(self._homes, self._keys, strict=True)
         ]
+
+    def layouts(self) -> Iterator[tuple[tuple[Any, ...], Layout]]:
+        """Each part that is a `Layout`, with the keys that lead to it."""
+        found = [
+            (join.parts, key, part)
+            for join in self._joins
+            for key, part in items_of(join.parts)
+            if type(part) is Layout
+        ]
+        keys = keys_to(self._root, {id(parts) for parts, _, _ in found})
+        return (((*keys[id(parts)], key)[1:], layout) for parts, key, layout in found)
 
     def call_methods(self, call_one: Callable[[Call], Any]) -> None:
         """Replace each object that has its own method with `call_one(call)`."""
@@ -157,10 +167,25 @@ class Flat:
 
     def rebuild(self, new: Sequence[Tensor] = (), keep_repeats: bool = False) -> Any:
         """The batch with `new` in place of `tensors`. Call it once."""
-        if new:
-            deque(map(setitem, self._homes, self._keys, new), 0)
-        if self._joins:
-            self._join_all(keep_repeats)
+        if not new and not self._joins:
+            return self._root[0]
+        homes, keys = self._homes, self._keys
+        for index, tensor in enumerate(new):
+            homes[index][keys[index]] = tensor
+        repeats: dict[int, Any] = {}
+        for join in self._joins:
+            obj, before = join.obj, join.before
+            if before and all(map(is_, before, join.parts.values())):
+                join.home[join.key] = obj
+                continue
+            try:
+                joined = join.handler.join(obj, join.parts)
+            except Exception as error:
+                self._add_path(error, join.home, join.key)
+                raise
+            if keep_repeats and before:
+                joined = repeats.setdefault(id(obj), joined)
+            join.home[join.key] = joined
         return self._root[0]
 
     def path(self, index: int) -> str:
@@ -222,7 +247,7 @@ class Flat:
     def _visit_object(self, value: Any, home: Any, key: Any, plain: set[type], depth: int) -> bool:
         try:
             handler = _HANDLERS[self.operation].get(type(value))
-            if type(handler) is not Container or key is DATA:
+            if key is DATA or type(handler) is not Container:
                 handler = self._container_for(value, home, key, plain)  # type: ignore[assignment]
                 if type(handler) is not Container:
                     return bool(handler)
@@ -236,7 +261,7 @@ class Flat:
             holds = not is_plain(parts, plain) and self._visit(
                 parts, enumerate(parts), plain, depth + 1
             )
-        elif handler.fields is None:
+        elif handler.fields is None or (self._there and handler.fields.only_keeps_dtypes):
             holds = self._visit(parts, parts.items(), plain, depth + 1)
         else:
             outer = self._scope
@@ -273,9 +298,7 @@ class Flat:
             if handler.reentered.fields is not None:
                 scope = scope.extended(handler.reentered.fields)
             if scope:
-                self._selected().keys.update(state_of(type(value)).read(value))
-            if not isinstance(self.calls, list):
-                self.calls = []
+                self._selected().enter_closed(scope, state_of(type(value)).read(value))
             self.calls.append(Call(handler.method, home, key, scope))
             return True
         if handler is OPAQUE:
@@ -372,7 +395,7 @@ class Flat:
             # An object that only has `to` never agreed to be opened, and can do without pinning.
             self._inert = untangle(self.batch, scope, self._edges_unless_implied)
         self.tensors, self._homes, self._keys, self._joins = [], [], [], []
-        self.calls, self._selection, self._budget = (), None, -1
+        self.calls, self._selection, self._budget = [], None, -1
         self._root[0] = self.batch
         plain = _PLAIN[self.operation]
         if not self._is_inert(self._root, 0, self.batch, plain):
@@ -401,30 +424,17 @@ class Flat:
         is_implied = type(handler) is Container and handler.implied
         return False if is_implied else self._edges(value, reached_by, scope)
 
-    def _join_all(self, keep_repeats: bool) -> None:
-        joined: dict[int, Any] = {}
-        for join in self._joins:
-            obj, before = join.obj, join.before
-            if before and all(map(is_, before, join.parts.values())):
-                join.home[join.key] = obj
-                continue
-            try:
-                new = join.handler.join(obj, join.parts)
-            except Exception as error:
-                self._add_path(error, join.home, join.key)
-                raise
-            join.home[join.key] = (
-                joined.setdefault(id(obj), new) if keep_repeats and before else new
-            )
-
     def _add_path(self, error: BaseException, home: Parts, key: Any) -> None:
         error.add_note(f"at {self._path(home, key)}")
 
     def _path(self, home: Parts, key: Any) -> str:
         # Paths are worked out only when needed, so that the walk pays nothing for them.
+        return self.path_of((*keys_to(self._root, {id(home)}).get(id(home), ()), key)[1:])
+
+    def path_of(self, keys: Iterable[Any]) -> str:
         steps: list[Step] = []
         obj, reached_by = self.batch, None
-        for step_key in (*_key_paths(self._root, {id(home)}).get(id(home), ()), key)[1:]:
+        for step_key in keys:
             handler = self._handler(obj, reached_by)
             handler = handler.reentered if type(handler) is OwnMethod else handler
             if type(handler) is not Container:
@@ -445,31 +455,7 @@ class _Selection:
     matched: set[Choice]
     uncast: set[int]
 
-
-def _key_paths(root: list[Any], homes: set[int]) -> dict[int, tuple[Any, ...]]:
-    """The keys from `root` to the dicts and lists inside it, by id, until `homes` are all found."""
-    found: dict[int, tuple[Any, ...]] = {id(root): ()}
-    queue: list[Parts] = [root]
-    homes = homes - {id(root)}
-    for parts in queue:
-        if not homes:
-            break
-        for name, part in items_of(parts):
-            if issubclass(type(part), (dict, list)) and id(part) not in found:
-                found[id(part)] = (*found[id(parts)], name)
-                homes.discard(id(part))
-                queue.append(part)
-    return found
-
-
-def items_of(parts: Parts) -> Iterable[tuple[Any, Any]]:
-    return dict.items(parts) if isinstance(parts, dict) else enumerate(parts)
-
-
-def is_plain(items: Sequence[Any], plain: set[type]) -> bool:
-    """Whether these are all plain values, or all rows of them."""
-    if plain.issuperset(map(type, items)):
-        return True
-    return _ROWS.issuperset(map(type, items)) and plain.issuperset(
-        map(type, chain.from_iterable(items))
-    )
+    def enter_closed(self, scope: Scope, names: Collection[str]) -> None:
+        """Note an object that is not walked, of which only the attributes' `names` are known."""
+        self.keys.update(names)
+        self.matched.update(scope.leading_into(names))

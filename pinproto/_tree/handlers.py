@@ -48,6 +48,18 @@ class RecordOnly:
         self.part = part
 
 
+class Layout:
+    """Wraps a value that says how the object's tensors are read, such as a list of lengths.
+
+    Nothing moves or changes it, so `copy_into` refuses a source whose value is different.
+    """
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Container:
     """`split(obj)` returns a new dict or list. The caller edits it, and `join` may keep it."""

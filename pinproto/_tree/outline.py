@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .flatten import BUILT_INS, Flat, items_of
+from .flatten import Flat
 from .handlers import DATA, PLAIN, Container, Handler, Inner, Operation
+from .parts import BUILT_INS, items_of
 from .paths import Step, render, step_into
 from .registry import REGISTRY
 
@@ -84,11 +85,13 @@ def difference(left: Node, right: Node, path: tuple[Step, ...] = ()) -> Differen
 
 def _extended(path: tuple[Step, ...], child: Node) -> tuple[Step, ...]:
     step = child.step
-    is_store = step is None or (type(step.key) is Inner and not step.key.text)
-    return path if is_store or step is None else (*path, step)
+    if step is None or (type(step.key) is Inner and not step.key.text):
+        return path
+    return (*path, step)
 
 
 def _kind(node: Node | None) -> str:
     if node is None:
         return "nothing"
-    return "None" if node.value is None else f"a {type(node.value).__name__}"
+    name = type(node.value).__name__
+    return "None" if node.value is None else f"{'an' if name[0] in 'AEIOaeio' else 'a'} {name}"

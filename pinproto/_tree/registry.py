@@ -233,7 +233,3 @@ def _check_target(cls: object) -> None:
         raise TypeError(f"register() takes a class or its dotted name, not {cls!r}")
     elif cls in (object, dict, list, tuple, Tensor) or cls in SCALARS:
         raise ValueError(f"the handling of {cls.__name__} is fixed; register a subclass")
-
-
-def rule_for(cls: type, operation: Operation) -> Handler:
-    return REGISTRY.handler(cls, operation)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ..fields import Fields, Policy
+from ..fields import Fields, KeepDtype, Policy
 from .diagnostics import warn_caller
 from .handlers import Inner
 
@@ -53,6 +53,7 @@ class Scope:
         self.heads = frozenset(entry.rest[0] for entry in self._pending)
         names = [entry for entry in self._pending if entry.choice.anywhere]
         self.has_paths = len(names) < len(self._pending)
+        self.only_keeps_dtypes = all(e.choice.policies == (KeepDtype(),) for e in self._pending)
         self._unmatched = Field((), Scope(names) if self.has_paths else self)
 
     @classmethod
@@ -99,6 +100,14 @@ class Scope:
             for entry in self._pending
             if not entry.choice.policies or any(p.about == topic for p in entry.choice.policies)
         )
+
+    def leading_into(self, keys: Collection[Hashable]) -> list[Choice]:
+        """The selectors whose next step is one of `keys`, or is not a name."""
+        return [
+            choice
+            for choice, (step, *_) in self._pending
+            if step in keys or not isinstance(step, str)
+        ]
 
     def as_fields(self) -> dict[Any, tuple[Policy, ...]]:
         """The `fields` argument that would mean the same for the value itself."""

@@ -71,6 +71,7 @@ def plain_data(tensor: Tensor) -> Tensor:
 
 
 def with_class_of(source: Tensor, data: Tensor) -> Tensor:
+    """`data` as a tensor of the class of `source`, without its attributes."""
     cls = type(source)
     # A moved parameter is a result to backpropagate through, as with `Tensor.to`.
     if type(data) is not Tensor or cls is Tensor or issubclass(cls, torch.nn.Parameter):

@@ -12,13 +12,13 @@ from .. import backend, cudasim
 def conforms():
     """Checks the contract, the cast, and under the simulator that the tensors are coalesced."""
 
-    def check(example, **options):
+    def check(example, floats_stay=False, **options):
         check_container(example, **options)
         for device in ["meta", "cuda"][: 1 + torch.cuda.is_available()]:
             cast = pinproto.to(example, device, dtype=torch.half)
             dtypes = {t.dtype for _, t in find_tensors([cast]) if not t.is_cpu}
             assert dtypes and dtypes <= {
-                torch.half,
+                torch.float if floats_stay else torch.half,
                 torch.int64,
                 torch.int32,
                 torch.bool,

@@ -39,3 +39,17 @@ def test_the_input_keeps_its_cache_and_the_result_has_none():
     example = keyed()
     cached = example.to_dict()
     assert pinproto.to(example, "meta")._jt_dict is None and example.to_dict() is cached
+
+
+def test_only_the_weights_are_cast_as_with_its_own_to():
+    example = jagged.KeyedJaggedTensor(["a", "b"], torch.rand(5), torch.rand(5), LENGTHS)
+    cpu = torch.device("cpu")
+    for moved in pinproto.to(example, cpu, dtype=torch.half), example.to(cpu, dtype=torch.half):
+        assert (moved.values().dtype, moved.weights().dtype) == (torch.float, torch.half)
+
+
+def test_copy_into_refuses_to_leave_cached_lengths_stale():
+    target = keyed().sync()
+    source = jagged.KeyedJaggedTensor(["a", "b"], torch.arange(5), torch.rand(5), LENGTHS.flip(0))
+    with pytest.raises(ValueError, match="_length_per_key"):
+        pinproto.copy_into(target, source.sync())

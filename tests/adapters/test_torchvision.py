@@ -32,7 +32,7 @@ if hasattr(tv, "KeyPoints"):
 def test_tv_tensors_with_user_attributes(example, return_type, conforms):
     example.camera, example.scores = "left", torch.rand(2)
     with tv.set_return_type(return_type):
-        conforms(example)
+        conforms(example, workers=return_type == "Tensor")  # torchvision cannot pickle otherwise
 
 
 def test_image_list(conforms):
