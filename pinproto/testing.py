@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import io
+import pickle
 import re
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterator, Set
 from contextlib import contextmanager
 from enum import Enum
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -14,11 +17,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ._devices import CPU
-from ._ops.move import pin_memory, record_stream, skipped_names, to
+from ._ops.move import pin_memory, record_stream, to
+from ._ops.options import skipped_names
 from ._transfer.single import is_ordinary
-from ._tree.handlers import OPAQUE, OwnMethod
+from ._tree.copies import private_copy
+from ._tree.flatten import Flat
+from ._tree.handlers import OPAQUE
 from ._tree.paths import path_step
-from ._tree.registry import rule_for
+from ._tree.registry import REGISTRY
 from ._tree.search import NEVER_DATA, contents, holds_data
 from ._tree.tensors import plain_data
 
@@ -30,7 +36,11 @@ _Report = Callable[[str], None]
 
 
 def check_container(
-    example: object, *, host: Collection[str] = (), caches: Collection[str] = ()
+    example: object,
+    *,
+    host: Collection[str] = (),
+    caches: Collection[str] = (),
+    workers: bool = True,
 ) -> None:
     """Raise `AssertionError`, listing each problem, unless `example`'s type keeps the contract.
 
@@ -41,11 +51,26 @@ def check_container(
         example: A typical instance, with its tensors on the CPU.
         host: Keys or attributes whose tensors are meant to stay on the CPU.
         caches: Keys or attributes that a move may drop or change.
+        workers: Whether it must be able to leave a DataLoader worker, which takes pickling.
+
+    Raises:
+        AssertionError: The type breaks the contract.
+        ValueError: The example holds no tensor, or one that is not on the CPU.
+
+    Examples:
+        >>> import dataclasses, torch, pinproto
+        >>> @dataclasses.dataclass
+        ... class Clip:
+        ...     frames: torch.Tensor
+        >>> pinproto.testing.check_container(Clip(torch.rand(8, 3)))
     """
     checker = _Checker(example, host, caches)
     checker.check_move(CPU)
     checker.check_move(_META)
     checker.check_cpu_pinning()
+    checker.check_non_blocking()
+    if workers:
+        checker.check_leaving_a_worker()
     if torch.cuda.is_available():
         checker.check_gpu(torch.device("cuda", torch.cuda.current_device()))
     if checker.problems:
@@ -78,18 +103,36 @@ class _Checker:
             return moved
 
     def check_cpu_pinning(self) -> None:
-        rule = rule_for(type(self.example), "pin_memory")
         with self._step("pin_memory(cpu)") as report, _Watch(block_pinning=True) as watch:
-            if rule is OPAQUE:
+            if REGISTRY.handler(type(self.example), "pin_memory") is OPAQUE:
                 report("nothing can pin it: add pin_memory(), inherit Movable, or register it")
-            # pinproto itself would not call the method for this target, but others may.
-            if isinstance(rule, OwnMethod) and rule.method.target is not None:
-                result = rule.method(self.example, CPU)
-            else:
-                result = pin_memory(self.example, CPU)
+            result = pin_memory(self.example, CPU)
             if watch.pins:
                 report("it pins memory although the target is not CUDA")
             self._compare(result, report)
+
+    def check_non_blocking(self) -> None:
+        """A `to` that drops the flag makes the host wait for the GPU on every batch."""
+        device = torch.device("cuda") if torch.cuda.is_available() else _META
+        with self._step("to(non_blocking=True)") as report:
+            for call in Flat(self.example, "to", warn=False).calls:
+                name, method = type(call.obj).__qualname__, call.method
+                if "non_blocking" not in method.options:
+                    report(f"{name}.to has no non_blocking parameter")
+                    continue
+                unset = dict.fromkeys(method.options)
+                with _Watch(block_pinning=False) as watch:
+                    method(private_copy(call.obj), device, **unset | {"non_blocking": True})
+                if watch.blocking_copies:
+                    report(f"{name}.to ignores non_blocking")
+
+    def check_leaving_a_worker(self) -> None:
+        with self._step("leaving a worker") as report:
+            sender = _Sender(message := io.BytesIO())
+            sender.dump(self.example)
+            received = _Receiver(message.getvalue(), sender.kept).load()
+            # Many classes leave their bookkeeping out of a pickle, and work it out again.
+            self._compare(received, report, may_lose_values=True)
 
     def check_gpu(self, gpu: torch.device) -> None:
         with self._step(f"pin_memory({gpu})") as report:
@@ -143,13 +186,15 @@ class _Checker:
             if tensor.numel() and not holds(tensor) and not _names_any(path, self.host | exempt):
                 report(f"{path} {fault}")
 
-    def _compare(self, result: Any, report: _Report) -> None:
+    def _compare(self, result: Any, report: _Report, may_lose_values: bool = False) -> None:
         after = _flatten(result)
         skipped: tuple[str, ...] = ()
         for path, old in self.before.items():
             if path.startswith(skipped) or _names_any(path, self.caches):
                 continue
             new = after.get(path, _MISSING)
+            if may_lose_values and new is _MISSING and path not in self.values:
+                continue
             if problem := self._difference(path, old, new):
                 report(f"{path} {problem}")
                 skipped += (f"{path}.", f"{path}[")
@@ -164,7 +209,7 @@ class _Checker:
         if path in self.values:
             if new.requires_grad != old.requires_grad and torch.is_grad_enabled():
                 return "is cut off from its gradient"
-            if _strides(new) != _strides(old):
+            if old.numel() and _strides(new) != _strides(old):
                 return "changes its strides"
             same = _same_data(new, self.values[path])
             return None if same else "changes its dtype, shape or values"
@@ -173,12 +218,38 @@ class _Checker:
         return None if _same_value(old, new) else f"changes from {old!r} to {new!r}"
 
 
+class _Sender(ForkingPickler):
+    """Pickles as a worker does, but leaves tensor data where it is, and not in shared memory."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.kept: list[object] = []
+
+    def persistent_id(self, obj: object) -> int | None:
+        # A class is kept too, since a test often defines it inside a function.
+        is_data = issubclass(type(obj), torch.UntypedStorage | torch.TypedStorage)
+        if is_data or issubclass(type(obj), type) or type(obj) in (Tensor, torch.nn.Parameter):
+            self.kept.append(obj)
+            return len(self.kept) - 1
+        return None
+
+
+class _Receiver(pickle.Unpickler):
+    def __init__(self, message: bytes, kept: list[object]) -> None:
+        super().__init__(io.BytesIO(message))
+        self._kept = kept
+
+    def persistent_load(self, index: int) -> object:
+        return self._kept[index]
+
+
 class _Watch(TorchFunctionMode):
-    """Notes calls to `record_stream`, and can count and block those that pin."""
+    """Notes blocking copies and calls to `record_stream`, and can count and block pinning."""
 
     def __init__(self, block_pinning: bool) -> None:
         super().__init__()
         self.block_pinning, self.pins = block_pinning, 0
+        self.blocking_copies = 0
         self._recorded: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -190,7 +261,12 @@ class _Watch(TorchFunctionMode):
             return args[0]
         if self.block_pinning and kwargs.pop("pin_memory", False):
             self.pins += 1
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if func in (Tensor.to, Tensor.cuda) and args[0].is_cpu and not result.is_cpu:
+            flag = next((a for a in args if isinstance(a, bool)), kwargs.get("non_blocking"))
+            # On its way to `meta`, `pinproto.to` passes False whatever it was told.
+            self.blocking_copies += flag is None or (result.is_cuda and not flag)
+        return result
 
     def was_recorded(self, tensor: Tensor) -> bool:
         checkable = tensor.is_cuda and tensor.layout is torch.strided
@@ -224,9 +300,9 @@ def _flatten(root: Any) -> dict[str, Any]:
 
 
 def _strides(tensor: Tensor) -> tuple[int, ...] | None:
-    """Those of a copy, which has no gaps."""
+    """Those of a copy, which has no gaps. A dimension of size one has none that matters."""
     data = plain_data(tensor)
-    return torch.empty_like(data, device=_META).stride() if is_ordinary(data) else None
+    return torch.empty_like(data.squeeze(), device=_META).stride() if is_ordinary(data) else None
 
 
 def _tensors(flat: dict[str, Any]) -> dict[str, Tensor]:

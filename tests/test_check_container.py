@@ -22,10 +22,10 @@ class Sound:
         return new
 
     def to(self, device, non_blocking=False):
-        return self.each(lambda t: t.to(device))
+        return self.each(lambda t: t.to(device, non_blocking=non_blocking))
 
     def pin_memory(self, device=None):
-        return self.each(lambda t: t.pin_memory() if device.type == "cuda" else t)
+        return self.each(lambda t: t.pin_memory())
 
 
 def after(edit):
@@ -74,15 +74,13 @@ def gpu(*case):
             {"to": lambda s, device: s.each(lambda t: t.pin_memory().to(device))},
             r"to\(cpu\): it pins",
         ),
-        ({"pin_memory": lambda s, device: s.each(torch.Tensor.pin_memory)}, r"ory\(cpu\): it pins"),
+        ({"to": lambda s, device: Sound.to(s, device)}, "Broken.to has no non_blocking parameter"),
         (
-            {
-                "pin_memory": lambda s, device: s.each(
-                    lambda t: torch.empty_like(t, pin_memory=True)
-                )
-            },
-            "it pins memory",
+            {"to": lambda s, device, non_blocking: s.each(lambda t: t.to(device))},
+            "Broken.to ignores non_blocking",
         ),
+        ({"__getstate__": lambda s: vars(s) | {"hook": lambda: 0}}, "leaving a worker: it raises"),
+        ({"__getstate__": lambda s: {"wave": s.wave}}, "leaving a worker: example.lengths is lost"),
         ({"to": None, "pin_memory": None}, "nothing can pin it"),
         gpu({"pin_memory": lambda self, device: self.each(torch.clone)}, "wave is not pinned"),
         gpu(

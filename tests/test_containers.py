@@ -153,9 +153,12 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("example", EXAMPLES.values(), ids=EXAMPLES)
-def test_a_container_keeps_the_contract_and_comes_back_new(example):
-    check_container(example)
+SPOILT_BY_PICKLE = "proxy", "guarded", "own constructor", "defaultdict subclass"
+
+
+@pytest.mark.parametrize(("name", "example"), EXAMPLES.items(), ids=EXAMPLES)
+def test_a_container_keeps_the_contract_and_comes_back_new(name, example):
+    check_container(example, workers=name not in SPOILT_BY_PICKLE)
     assert pinproto.to(example, "cpu") is not example
     assert pinproto.pin_memory(example, "cpu") is not example
 
@@ -269,10 +272,12 @@ def test_a_mapping_whose_attributes_are_its_items():
     assert pinproto.to(batch, "meta", skip="meta")["meta"]["a"].is_cpu
 
 
-def test_a_tensor_named_parent_moves():
-    for batch in extended(list, [X]), ReadOnly("n", {"a": X}):
-        batch.parent = X
-        assert pinproto.to(batch, "meta").parent.is_meta
+def test_an_attribute_named_parent_is_like_any_other():
+    for batch in extended(dict, {"a": X}), ReadOnly("n", {"a": X}):
+        batch.parent = c.OrderedDict(x=X)
+        assert pinproto.to(batch, "meta").parent["x"].is_meta
+        batch.parent = ReadOnly("root", {"child": batch})
+        assert pinproto.to(batch, "meta", skip="parent").parent is batch.parent
 
 
 def test_a_copy_has_its_own_index_of_keys():
