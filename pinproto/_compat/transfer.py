@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -33,6 +34,14 @@ def moving_bytes() -> Iterator[None]:
     """Switch off autograd's view tracking, which doubles the cost of a view, and autocast."""
     with _C._AutoDispatchBelowADInplaceOrView(), _C._DisableAutocast():
         yield
+
+
+def strengthen(reference: weakref.ref[object]) -> object:
+    """What the reference refers to. Older releases must be told that a storage has a new owner."""
+    target = reference()
+    if (take_ownership := getattr(target, "_fix_weakref", None)) is not None:
+        take_ownership()
+    return target
 
 
 def is_transforming() -> bool:

@@ -17,6 +17,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from .._compat.transfer import strengthen
 from .single import pieces
 
 _MIN_SWEEP = 256
@@ -42,7 +43,7 @@ class _Registry:
                 self._sweeping.release()
 
     def hold(self) -> None:
-        self._held.append([reference() for reference in self._references[:]])
+        self._held.append(list(map(strengthen, self._references[:])))
 
     def release(self) -> None:
         del self._held[:1]
