@@ -126,11 +126,11 @@ class AheadReader(Reader):
         forget_abandoned()
 
     def _fill(self) -> None:
-        more = True
-        while more:
-            more = self._fetch_if_room()
-            if self._waiting:
-                self._wakeups.put(None)
+        while self._fetch_if_room() and not self._waiting:
+            pass
+        # Rest until the consumer has finished its batch: taking turns with it costs far more.
+        if self._waiting:
+            self._wakeups.put(None)
 
     def _fetch_if_room(self) -> bool:
         with self.backlog.reading:
