@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from . import extend as extend
 from . import fields as fields
 from ._loader.loader import DataLoader
+from ._ops.batching.collate import collate
 from ._ops.describe import Part, Report, describe
 from ._ops.map import copy_into, map_tensors, tensors
 from ._ops.movable import Movable
@@ -13,7 +14,7 @@ from ._ops.move import pin_memory, record_stream, to
 from ._pipeline.prefetch import prefetch
 from ._transport.collate import shared_collate
 from ._tree.registry import register
-from .protocols import SupportsPinMemory, SupportsTo
+from .protocols import SupportsCollate, SupportsPinMemory, SupportsTo
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,8 +22,10 @@ __all__ = [
     "Movable",
     "Part",
     "Report",
+    "SupportsCollate",
     "SupportsPinMemory",
     "SupportsTo",
+    "collate",
     "copy_into",
     "describe",
     "map_tensors",

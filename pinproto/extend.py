@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 from ._tree.attributes import state_of, unshared
 from ._tree.handlers import DATA, Inner, Layout, RecordOnly
-from ._tree.registration import Collate, Concat, Join, Select, Split
+from ._tree.registration import Collate, Concat, Join, Select, Size, Split
 from ._tree.tensors import keep_attributes, plain_data, with_class_of
 
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "Layout",
     "RecordOnly",
     "Select",
+    "Size",
     "Split",
     "attributes",
     "copy_with",

@@ -1,8 +1,9 @@
-"""The two methods that a container's author is asked to write."""
+"""The methods that a container's author is asked to write."""
 
 from __future__ import annotations
 
-from typing import Protocol, Self, runtime_checkable
+from collections.abc import Sequence
+from typing import Any, Protocol, Self, runtime_checkable
 
 import torch
 
@@ -22,4 +23,14 @@ class SupportsTo(Protocol):
 
     def to(self, device: torch.device, /, *, non_blocking: bool = False) -> Self:
         """Return a copy on `device`. `non_blocking` is true only for a CUDA target."""
+        ...
+
+
+@runtime_checkable
+class SupportsCollate(Protocol):
+    """A class that makes batches of its own instances."""
+
+    @classmethod
+    def __collate__(cls, samples: Sequence[Self]) -> Any:
+        """Return the batch of `samples`, which may be of another class."""
         ...

@@ -47,6 +47,7 @@ class Dispatch:
             collate=next((hooks.collate for hooks in found if hooks.collate), None),
             select=next((hooks.select for hooks in found if hooks.select), None),
             concat=next((hooks.concat for hooks in found if hooks.concat), None),
+            size=next((hooks.size for hooks in found if hooks.size), None),
         )
 
     def handler(self, operation: Operation) -> Handler:

@@ -18,6 +18,7 @@ Join: TypeAlias = Callable[[Any, dict[Any, Any]], Any]
 Collate: TypeAlias = Callable[..., Any]
 Select: TypeAlias = Callable[..., Any]
 Concat: TypeAlias = Callable[..., Any]
+Size: TypeAlias = Callable[[Any], int]
 
 
 class Rank(enum.IntEnum):
@@ -35,6 +36,7 @@ class Hooks(NamedTuple):
     collate: Collate | None = None
     select: Select | None = None
     concat: Concat | None = None
+    size: Size | None = None
 
 
 @dataclass(frozen=True, eq=False)

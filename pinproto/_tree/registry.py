@@ -24,6 +24,7 @@ from .registration import (
     Rank,
     Registration,
     Select,
+    Size,
     Split,
     check_signature,
 )
@@ -145,6 +146,7 @@ def register(
     collate: Collate | None = None,
     select: Select | None = None,
     concat: Concat | None = None,
+    size: Size | None = None,
 ) -> C: ...
 @overload
 def register(
@@ -156,6 +158,7 @@ def register(
     collate: Collate | None = None,
     select: Select | None = None,
     concat: Concat | None = None,
+    size: Size | None = None,
 ) -> str: ...
 @overload
 def register(
@@ -166,6 +169,7 @@ def register(
     collate: Collate | None = None,
     select: Select | None = None,
     concat: Concat | None = None,
+    size: Size | None = None,
 ) -> Callable[[C], C]: ...
 def register(
     cls: type | str | None = None,
@@ -176,6 +180,7 @@ def register(
     collate: Collate | None = None,
     select: Select | None = None,
     concat: Concat | None = None,
+    size: Size | None = None,
 ) -> Any:
     """Teach pinproto a type and its subclasses. Also works as a class decorator.
 
@@ -189,8 +194,11 @@ def register(
         join: `join(obj, parts)` returns a new object like `obj` with those parts.
         fields: Policies for its fields. Paths start at the instance.
         collate: `collate(samples)` makes a batch from instances.
-        select: `select(batch, index)` takes some of a batch's samples.
-        concat: `concat(batches)` joins batches.
+        select: `select(batch, index)` returns a batch for a list of positions, and one sample for
+            an int. Positions are in range, and never negative.
+        concat: `concat(batches)` joins batches. Like `collate` and `select`, it is passed the
+            caller's policies if it has a parameter named `fields`.
+        size: `size(batch)` is the number of samples, for a class with hooks. The default is `len`.
 
     Returns:
         `cls`, or a decorator if there is none.
@@ -215,7 +223,8 @@ def register(
     check_signature(collate, "collate", "samples")
     check_signature(select, "select", "batch", "index")
     check_signature(concat, "concat", "batches")
-    hooks = Hooks(Scope.of(fields), collate, select, concat)
+    check_signature(size, "size", "batch")
+    hooks = Hooks(Scope.of(fields), collate, select, concat, size)
 
     def add(target: type | str) -> type | str:
         _check_target(target)

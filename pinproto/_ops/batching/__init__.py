@@ -1,0 +1,1 @@
+"""From samples to a batch and back: collate, cut, join and gather."""

@@ -1,0 +1,241 @@
+"""Makes a batch from samples."""
+
+from __future__ import annotations
+
+import array
+from collections.abc import Iterable, Mapping, Set
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._compat.batching import COLLATE_TABLE, added_table_entry, table_is_edited
+from ..._compat.tensors import is_wrapper_subclass
+from ..._tree.search import SCALARS
+from ..._tree.selectors import NO_FIELDS, Scope
+from ...fields import Fields, Flat, Jagged, Pad, PerSample, Policy, Shared
+from .dense import Allocator, Assembler, check_dense, from_array
+from .errors import Path, brief, fix, unfit, where
+from .merge import Column, Merge, Siblings
+from .padding import pad_samples
+from .ragged import JaggedMaker, concatenated, holds_plain_items, offsets_of
+from .records import record_of
+from .values import check_opaque, is_array, is_number, numpy
+from .walk import SHARED_BY_DEFAULT, Slot, hook_of, needs_hook, scope_of
+
+attributes_of = attrgetter("__dict__")
+_TENSOR, _DICT = {Tensor}, {dict}
+_TRANSPOSED = (torch.Size, range, bytearray, memoryview, array.array)  # as torch does
+
+
+def collate(samples: Iterable[Any], fields: Fields | None = None) -> Any:
+    """Make a batch from samples, with nothing lost. It works as any loader's `collate_fn`.
+
+    Where torch's `default_collate` succeeds and loses nothing, the result is the same.
+
+    Args:
+        samples: Values of one structure.
+        fields: Policies for the fields that are not simply stacked.
+
+    Returns:
+        The batch. It has the class of the samples, except that numbers and arrays become tensors,
+        strings are listed, tuples become lists, and a hook may return what it likes.
+
+    Raises:
+        TypeError: Types are mixed, a policy does not fit its field, or a type needs a hook.
+        ValueError: There are no samples, or they differ in keys, shapes or metadata.
+
+    Examples:
+        >>> import pinproto
+        >>> from pinproto.fields import Pad
+        >>> samples = [{"tokens": [1, 2], "name": "a"}, {"tokens": [3], "name": "b"}]
+        >>> pinproto.collate(samples, {"tokens": Pad(0)})
+        {'tokens': tensor([[1, 2],
+                [3, 0]]), 'name': ['a', 'b']}
+    """
+    return _Collate(scope_of(fields), None).run(samples)
+
+
+class Collator:
+    """`collate` with its `fields` checked once, and with memory from `empty` for large results."""
+
+    def __init__(self, fields: Fields | None = None, empty: Allocator | None = None) -> None:
+        self._scope = scope_of(fields)
+        self.fields = None if fields is None else dict(fields)
+        self._empty = empty
+
+    def with_allocator(self, empty: Allocator) -> Collator:
+        return Collator(self.fields, empty)
+
+    def __call__(self, samples: Iterable[Any]) -> Any:
+        return _Collate(self._scope, self._empty).run(samples)
+
+    def __repr__(self) -> str:
+        return f"pinproto.collate(fields={self.fields!r})"
+
+
+class _Collate(Merge):
+    hook_name = "collate"
+
+    def __init__(self, scope: Scope, empty: Allocator | None) -> None:
+        super().__init__(scope, Assembler("sample", empty))
+        self.reads_table = table_is_edited()
+        self.jagged = JaggedMaker()
+
+    def run(self, samples: Iterable[Any]) -> Any:
+        if type(samples) is not list and type(samples) is not tuple:
+            if isinstance(samples, str | Mapping) and not hasattr(samples, "batch_size"):
+                raise TypeError(f"collate takes a list of samples, not a {type(samples).__name__}")
+            samples = list(samples)
+        if not samples:
+            raise ValueError("collate needs at least one sample")
+        batch = self.column(samples, self.scope, ())
+        self.finish()
+        return batch
+
+    def column(self, column: Column, scope: Scope, path: Path) -> Any:
+        cls, types = type(column[0]), set(map(type, column))
+        if self.reads_table and (entry := added_table_entry(cls)) is not None:
+            return entry(column, collate_fn_map=COLLATE_TABLE)
+        if types == _TENSOR and not any(map(attributes_of, column)):
+            return self.assembler.stack(column, path)
+        if types == _DICT and scope is NO_FIELDS:
+            if (batch := self.plain_dicts(column, scope, path)) is not None:
+                return batch
+        elif len(types) == 1:
+            if cls is int or cls is float or cls is bool:
+                return self.assembler.numbers(column, types, path)
+            if cls is str:
+                return column[:]
+            if (np := numpy()) is not None and cls is np.ndarray:
+                return self.assembler.stack_arrays(column, path)
+        return self._uncommon(column, types, scope, path)
+
+    def _uncommon(self, column: Column, types: set[type], scope: Scope, path: Path) -> Any:
+        first = column[0]
+        cls = type(first)
+        if (hook := hook_of(cls, "collate", path)) is not None:
+            self.check_alike(column, types, path)
+            return self.call(hook, scope, path, list(column))
+        if types == {type(None)}:
+            return None
+        one_of_each = [first] if len(types) == 1 else list({type(v): v for v in column}.values())
+        if all(map(is_number, one_of_each)) or (is_number(first) and all(map(_is_scalar, column))):
+            return self.assembler.numbers(column, types, path)
+        if any(isinstance(value, str | bytes) for value in one_of_each) and all(
+            type(v) in SCALARS or isinstance(v, str | bytes) or is_number(v) for v in one_of_each
+        ):
+            return column[:]
+        if all(map(is_array, one_of_each)):
+            if any(hasattr(value, "mask") for value in one_of_each):
+                raise needs_hook(cls, "collate", path, "whose mask a tensor would lose")
+            return self.assembler.stack_arrays(column, path)
+        if len(types) > 1 and all(type(v) in _BARE or is_array(v) for v in one_of_each):
+            return self.column([from_array(v).as_subclass(Tensor) for v in column], scope, path)
+        self.check_alike(column, types, path)
+        if isinstance(first, Tensor):
+            return self._labelled(column, None, scope, path, Siblings({}))
+        if cls is tuple or cls is list or cls in _TRANSPOSED:
+            column, cls = (column if types == {list} else list(map(list, column))), list
+        if isinstance(first, Set):
+            raise needs_hook(cls, "collate", path, "whose items have no order to batch them by")
+        if (record := record_of(cls)) is not None:
+            return self.records(record, column, scope, path)
+        check_opaque(column, path)
+        return column[:]
+
+    def with_policy(self, column: Column, slot: Slot, siblings: Siblings) -> Any:
+        _, policy, scope, path = slot
+        if isinstance(policy, PerSample):
+            return list(column)
+        if isinstance(policy, Shared):
+            return self.agreed(column, path, "PerSample()", owner=policy is SHARED_BY_DEFAULT)
+        types = set(map(type, column))
+        if types == {type(None)}:
+            return None
+        if any(issubclass(cls, Tensor) for cls in types) and not (
+            types <= {Tensor, list, tuple}
+            and not any(getattr(value, "__dict__", None) for value in column)
+            if len(types) > 1
+            else types == _TENSOR and not any(map(attributes_of, column))
+        ):
+            self.check_alike(column, types, path)
+            return self._labelled(column, policy, scope, path, siblings)
+        return self.data(column, policy, path, siblings)
+
+    def _labelled(
+        self, column: Column, policy: Policy | None, scope: Scope, path: Path, siblings: Siblings
+    ) -> Any:
+        """Tensors with a class or attributes, which the batch keeps."""
+        cls = type(column[0])
+        check_dense(column[0], path)
+        if isinstance(policy, Jagged) and cls not in _BARE:
+            raise TypeError(
+                f"{where(path)} is a {cls.__name__}, and a jagged tensor would lose that class. "
+                f"{fix(path, 'PerSample()', 'Pad()', 'Flat()')}"
+            )
+        if is_wrapper_subclass(cls) or (record := record_of(cls)) is None:
+            if policy is None and type(batch := self.assembler.stack(column, path)) is cls:
+                return batch
+            raise needs_hook(cls, "collate", path)
+        return self.records(record, column, scope, path, (policy, siblings))
+
+    def data(self, column: Column, policy: Policy | None, path: Path, siblings: Siblings) -> Any:
+        if policy is None:
+            return self.assembler.stack(column, path)
+        if isinstance(policy, Pad):
+            values, lengths, mask = pad_samples(column, policy, self.assembler, path)
+            if policy.lengths is not None and lengths is not None:
+                _check_given(policy.lengths, siblings, lengths, path)
+                siblings.fill(policy.lengths, lengths, path)
+            if policy.mask is not None and mask is not None:
+                _check_given(policy.mask, siblings, mask, path)
+                siblings.fill(policy.mask, mask, path)
+            return values
+        if isinstance(policy, Jagged):
+            return self.jagged(concatenated(column, 0, policy, self.assembler, path))
+        if not isinstance(policy, Flat):
+            raise unfit(path, policy, column[0])
+        flat: Any
+        if policy.dim == 0 and holds_plain_items(column):
+            flat, counts = list(chain.from_iterable(column)), list(map(len, column))
+        else:
+            flat, counts = concatenated(column, policy.dim, policy, self.assembler, path)
+        if policy.offsets is not None:
+            _check_given(policy.offsets, siblings, None, path)
+            device = getattr(flat, "device", torch.device("cpu"))
+            siblings.fill(policy.offsets, offsets_of(counts, torch.int32, device), path)
+        return flat
+
+
+_BARE = (Tensor, torch.nn.Parameter)
+
+
+def _is_scalar(value: Any) -> bool:
+    return is_number(value) or (getattr(value, "ndim", None) == 0 and type(value) is Tensor)
+
+
+def _check_given(name: str, siblings: Siblings, made: Tensor | None, path: Path) -> None:
+    """Samples may bring a sibling of their own, such as a mask of ones, if it says nothing more."""
+    given = siblings.given.get(name, ())
+    if all(value is None for value in given):
+        return
+    is_mask = made is not None and made.dtype is torch.bool
+    wanted = [] if made is None else (made.flatten(1).sum(1) if is_mask else made).tolist()
+    for position, value in enumerate(given):
+        if value is None:
+            continue
+        if made is not None and is_mask and isinstance(value, list):
+            if value.count(1) == len(value) == wanted[position]:
+                continue
+        elif made is not None and not isinstance(value, str):
+            tensor = torch.as_tensor(value)
+            is_full = is_mask and tensor.numel() == wanted[position] and bool((tensor == 1).all())
+            if is_full or (not is_mask and tensor.tolist() == wanted[position]):
+                continue
+        raise ValueError(
+            f"the policy of {where(path)} fills {name!r}, which would overwrite {brief(value)} in "
+            f"sample {position}. Choose another name, or give {name!r} a policy of its own instead."
+        )

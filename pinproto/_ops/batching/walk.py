@@ -1,0 +1,153 @@
+"""What every batch operation shares: the policy of each field, and the hooks of each class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from ..._tree.handlers import Inner
+from ..._tree.methods import parameters_of
+from ..._tree.registry import REGISTRY
+from ..._tree.selectors import NO_FIELDS, Choice, Scope, report_near_misses
+from ..._tree.tangles import MAX_DEPTH
+from ...fields import Fields, Flat, Pad, Policy, Shared
+from .errors import Path, fix, where
+from .records import Attribute, Metadata, Record
+
+HookName: TypeAlias = Literal["collate", "select", "concat"]
+SHARED_BY_DEFAULT = Shared()
+
+
+def scope_of(fields: Fields | None) -> Scope:
+    """Check and compile `fields`. A training loop passes the same ones at every step."""
+    if fields is None:
+        return NO_FIELDS
+    try:
+        return _cached_scope(tuple(fields.items()))
+    except (TypeError, AttributeError):  # unhashable, or wrong, which the next line reports
+        pass
+    return _compiled(fields)
+
+
+@lru_cache(maxsize=64)
+def _cached_scope(items: tuple[Any, ...]) -> Scope:
+    return _compiled(dict(items))
+
+
+def _compiled(fields: Fields) -> Scope:
+    scope = Scope.of(fields).about("batching")
+    for choice in scope.choices:
+        if len([policy for policy in choice.policies if policy.about == "batching"]) > 1:
+            selector = choice.path[0] if choice.anywhere else choice.path
+            raise ValueError(f"fields[{selector!r}] gives one field two forms: {choice.policies}")
+    return scope
+
+
+@lru_cache(maxsize=256)
+def _about_batching(scope: Scope) -> Scope:
+    return scope.about("batching")
+
+
+def registered_fields(cls: type) -> Scope:
+    fields = REGISTRY.hooks(cls).fields
+    return fields if fields is NO_FIELDS else _about_batching(fields)
+
+
+def siblings_of(policy: Policy | None) -> list[str]:
+    """The names of the fields that `policy` fills."""
+    if isinstance(policy, Pad):
+        return [name for name in (policy.lengths, policy.mask) if name is not None]
+    return [policy.offsets] if isinstance(policy, Flat) and policy.offsets is not None else []
+
+
+class Slot(NamedTuple):
+    """One field of a container."""
+
+    key: Any
+    policy: Policy | None
+    scope: Scope
+    path: Path
+
+
+class Walk:
+    """One call of an operation."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.matched: set[Choice] = set()
+        self.keys: set[Hashable] = set()
+
+    def slots(self, record: Record, keys: Iterable[Any], scope: Scope, path: Path) -> list[Slot]:
+        if len(path) >= MAX_DEPTH:
+            raise too_deep(path)
+        slots = []
+        for key in keys:
+            is_attribute = type(key) is Metadata or type(key) is Attribute
+            name = key.name if is_attribute else key
+            policies, inside, choices = scope.field(name, record.is_sequence and not is_attribute)
+            policy: Policy | None = SHARED_BY_DEFAULT if type(key) is Metadata else None
+            if choices:
+                self.matched.update(choices)
+                policy = next((p for p in policies if p.about == "batching"), policy)
+            self.keys.add(name)
+            is_store = type(key) is Inner and not key.text
+            step = () if is_store else ((name, is_attribute or record.by_attribute),)
+            slots.append(Slot(key, policy, inside, path + step))
+        return slots
+
+    def finish(self) -> None:
+        if self.scope is not NO_FIELDS and not self.matched.issuperset(self.scope.choices):
+            report_near_misses(self.scope, self.matched, self.keys)
+
+    def call(self, hook: Callable[..., Any], scope: Scope, path: Path, *arguments: Any) -> Any:
+        try:
+            if not _takes_fields(hook):
+                return hook(*arguments)
+            self.matched.update(scope.choices)  # they are now the hook's to report
+            return hook(*arguments, fields=scope.as_fields() or None)
+        except Exception as error:
+            error.add_note(f"at {where(path)}")
+            raise
+
+
+def too_deep(path: Path) -> ValueError:
+    return ValueError(
+        f"the batch has a cycle, or is nested past {MAX_DEPTH} levels, at {where(path[:8])}..."
+    )
+
+
+def _takes_fields(hook: Callable[..., Any]) -> bool:
+    if not isinstance(hook, Hashable):
+        return _has_fields_parameter.__wrapped__(hook)
+    return _has_fields_parameter(hook)
+
+
+@lru_cache(maxsize=256)
+def _has_fields_parameter(hook: Callable[..., Any]) -> bool:
+    return any(parameter.name == "fields" for parameter in parameters_of(hook) or ())
+
+
+def hook_of(cls: type, name: HookName, path: Path) -> Callable[..., Any] | None:
+    """The hook for this operation, or None if the class goes field by field.
+
+    A class that has another hook is refused, unless its registered `fields` describe its batches.
+    """
+    hooks = REGISTRY.hooks(cls)
+    own = getattr(cls, "__collate__", None)
+    hook: Callable[..., Any] | None = getattr(hooks, name) or (own if name == "collate" else None)
+    has_others = own or hooks.collate or hooks.select or hooks.concat
+    if hook is None and has_others and not registered_fields(cls):
+        raise needs_hook(cls, name, path)
+    return hook
+
+
+def needs_hook(cls: type, name: HookName, path: Path, why: str = "") -> TypeError:
+    parts = "parts" if issubclass(cls, Tensor) else "fields"
+    why = why or f"whose {parts} may depend on each other"
+    return TypeError(
+        f"{where(path)} is a {cls.__name__}, {why}. Call pinproto.register({cls.__name__}, "
+        f"{name}=...), or keep it whole. {fix(path, 'PerSample()', 'Shared()')}"
+    )
