@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 from . import extend as extend
 from . import fields as fields
 from ._loader.loader import DataLoader
+from ._loader.stats import SlowSample, Stats
 from ._ops.batching.collate import collate
 from ._ops.describe import Part, Report, describe
 from ._ops.map import copy_into, map_tensors, tensors
 from ._ops.movable import Movable
 from ._ops.move import pin_memory, record_stream, to
 from ._pipeline.prefetch import prefetch
-from ._transport.collate import shared_collate
+from ._transport.shared_collate import shared_collate
 from ._tree.registry import register
 from .protocols import SupportsCollate, SupportsPinMemory, SupportsTo
 
@@ -22,6 +23,8 @@ __all__ = [
     "Movable",
     "Part",
     "Report",
+    "SlowSample",
+    "Stats",
     "SupportsCollate",
     "SupportsPinMemory",
     "SupportsTo",

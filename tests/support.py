@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -12,6 +13,10 @@ from pathlib import Path
 
 import pytest
 import torch
+
+# Most test datasets are made of local functions, which only a forked worker can have. The other
+# start methods have tests of their own.
+multiprocessing.set_start_method("fork", force=True)
 
 ROOT = Path(__file__).parent.parent
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)

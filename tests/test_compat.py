@@ -68,17 +68,19 @@ def test_the_compiler_honours_both_marks():
         torch.compiler.reset()
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_result_goes_to_queue(workers):
-    loader = DataLoader(
-        [0], num_workers=workers, collate_fn=lambda _: loading.result_goes_to_queue()
-    )
-    assert list(loader) == [bool(workers)]
+def test_a_collate_function_can_tell_who_calls_it():
+    def ask(_):
+        caller, batches = loading.caller_of_collate()
+        return caller.name, batches
+
+    assert ask([]) == ("OTHER", True)
+    assert list(DataLoader([0], None, collate_fn=ask)) == [("FETCHER", False)]
+    in_worker = DataLoader([0], num_workers=1, collate_fn=ask, multiprocessing_context="fork")
+    assert list(in_worker) == [("WORKER_LOOP", True)]
 
 
-def test_tables(monkeypatch):
-    assert loading.COLLATE_FNS[torch.Tensor] is loading.stock_stack
-    monkeypatch.setitem(loading.COLLATE_FNS, torch.Tensor, lambda batch, **_: "ours")
-    assert default_collate([torch.ones(1)]) == "ours"
+def test_tables():
+    assert loading.collate_with([{"x": torch.ones(1)}], lambda batch, **_: "ours") == {"x": "ours"}
+    assert default_collate([torch.ones(1)]).shape == (1, 1)
     assert pytree.PYTREE_NODES[list].flatten_fn([1]) == ([1], None)
     assert not cuda.forked_after_cuda()

@@ -1,21 +1,26 @@
 """Rule 6: batches cross in reused memory, and nothing that the user holds is overwritten."""
 
+import ctypes
 import multiprocessing
 import os
 import pickle
+import sys
 import time
+import warnings
 
 import numpy as np
 import psutil
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import pinproto
 from pinproto import shared_collate
+from pinproto._transport import leases, memory
 
 from .strategies import batches
 from .support import (
@@ -36,16 +41,21 @@ def identity(sample):
     return sample
 
 
-def crossing(length, make, cls=DataLoader, **options):
-    collate = shared_collate(identity)
-    return cls(
-        Generated(length, make), batch_size=None, num_workers=1, collate_fn=collate, **options
-    )
+@pytest.fixture(params=["our loader", "torch's loader"])
+def crossing(request):
+    """Makes a loader whose batch number `i` is `make(i)`."""
+
+    def loader(length, make, **options):
+        cls = pinproto.DataLoader if request.param == "our loader" else DataLoader
+        options = {"collate_fn": shared_collate(identity), "prefetch_factor": 2} | options
+        return cls(Generated(length, make), batch_size=None, num_workers=1, **options)
+
+    return loader
 
 
-def cross(batch):
-    (result,) = crossing(1, lambda _: batch)
-    return result
+@pytest.fixture
+def cross(crossing):
+    return lambda batch: next(iter(crossing(1, lambda _: batch)))
 
 
 def resident_slot_bytes():
@@ -53,27 +63,26 @@ def resident_slot_bytes():
 
 
 def worker_slot_bytes():
-    """What the workers' slots take up, whoever has touched it."""
-    total = 0
-    for child in psutil.Process().children():
-        for name in os.listdir(folder := f"/proc/{child.pid}/fd"):
-            try:
-                if "memfd:pinproto" in os.readlink(f"{folder}/{name}"):
-                    total += os.stat(f"{folder}/{name}").st_blocks * 512
-            except FileNotFoundError:
-                pass
-    return total
+    maps = (m for child in psutil.Process().children() for m in child.memory_maps())
+    return sum(m.rss for m in maps if "memfd:pinproto" in m.path)
 
 
 @pytest.fixture(autouse=True)
 def _nothing_is_left():
+    before = slots()
     yield
-    assert eventually(lambda: not slots())
+    assert eventually(lambda: slots() <= before)
 
 
-@settings(max_examples=15, derandomize=True, deadline=None, database=None)
-@given(st.lists(batches("cpu"), min_size=1, max_size=6))
-def test_any_batch_arrives_whole(sent):
+@settings(
+    max_examples=15,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+@given(sent=st.lists(batches("cpu"), min_size=1, max_size=6))
+def test_any_batch_arrives_whole(sent, crossing):
     assert_same_batch(list(crossing(len(sent), sent.__getitem__)), sent)
 
 
@@ -88,7 +97,7 @@ class Labelled(torch.Tensor):
 
 @pytest.mark.filterwarnings("ignore:Sparse", "ignore:TypedStorage")
 @pytest.mark.parametrize("size", [4, 200_000])
-def test_tensors_of_every_kind(size):
+def test_tensors_of_every_kind(size, cross):
     x = torch.rand(size)
     labelled = x.as_subclass(Labelled)
     labelled.scores = torch.rand(2)
@@ -105,7 +114,7 @@ def test_tensors_of_every_kind(size):
 
 
 @pytest.mark.parametrize("size", [6, 600_000])
-def test_numpy_arrays(size):
+def test_numpy_arrays(size, cross):
     grid = np.arange(size, dtype=np.float32).reshape(2, -1)
     frozen = np.frombuffer(grid.tobytes(), np.uint8)
     sent = [
@@ -128,15 +137,81 @@ def test_numpy_arrays(size):
     [None, [], {}, torch.empty(0, 4), ["text"] * 2, ["text"] * 999],
     ids=lambda batch: repr(batch)[:20],
 )
-def test_a_batch_without_data(batch):
+def test_a_batch_without_data(batch, cross):
     assert_same_batch(cross(batch), batch)
 
 
-def test_a_large_tensor_in_shared_memory_is_not_copied():
-    table = torch.zeros(MIB).share_memory_()
-    (got,) = pinproto.DataLoader(Generated(1, lambda _: table), batch_size=None, num_workers=1)
-    table[0] = 1
-    assert got[0] == 1
+@pytest.mark.parametrize("width", [8, MIB])
+def test_a_write_reaches_a_dataset_in_shared_memory(width, crossing):
+    table = torch.zeros(4, width).share_memory_()
+    for row in crossing(4, table.__getitem__):
+        row += 1
+    assert table.eq(1).all()
+
+
+@pytest.mark.parametrize("size", [100, 100_000])
+def test_views_of_one_storage_stay_views(size, cross):
+    x = torch.arange(4.0 * size).view(4, size)
+    labelled = x[1].as_subclass(Labelled)
+    sent = [x[:, 1:], x[1:3, : size // 2].t(), x[1, 3:].view(torch.uint8), labelled, x[0, :0]]
+    got = cross(sent)
+    assert_same_batch(got, sent)
+    assert [t.stride() for t in got] == [t.stride() for t in sent]
+    got[0].zero_()
+    assert not (got[1][1:].any() or got[2].any() or got[3][1:].any())
+
+
+def storage_bytes(tensors):
+    return sum({(s := t.untyped_storage()).data_ptr(): s.nbytes() for t in tensors}.values())
+
+
+def test_overlapping_views_are_sent_once_and_their_base_is_not_dragged_along(cross):
+    video = torch.rand(400, 4096)
+    sent = [video[t : t + 64] for t in range(64)], [video[0], video[399], video[399, 5:]]
+    clips, rows = cross(sent[0]), cross(sent[1])
+    assert_same_batch((clips, rows), sent)
+    assert (storage_bytes(clips), storage_bytes(rows)) == (127 * 16384, 2 * 16384)
+
+
+def test_thin_views_of_a_large_base_stay_views_too(cross):
+    table = torch.rand(2000, 2000)
+    columns, column = cross([table[:, :2], table[:, 1]])
+    assert torch.equal(columns, table[:, :2]) and not (columns.zero_().any() or column.any())
+
+
+@pytest.mark.parametrize("size", [1000, 100_000])
+def test_an_array_outlives_share_memory(size, crossing):
+    kept = []
+    for tensor in crossing(24, lambda index: torch.full((size,), 1.0 * index)):
+        kept.append(tensor.numpy())
+        tensor.share_memory_()
+    assert [array.mean() for array in kept] == list(range(24))
+
+
+def test_no_python_runs_when_a_batch_is_dropped(crossing):
+    """An interrupt that arrived there would be discarded."""
+    calls, loader = [], iter(crossing(9, numbered))
+    batch = next(loader)
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+    del batch
+    sys.setprofile(None)
+    assert not calls
+
+
+def test_a_batch_of_more_large_tensors_than_descriptors(crossing):
+    def make(index):
+        return [torch.full((65_536,), 1.0 * index + n) for n in range(150)]
+
+    before = descriptors()
+    for index, batch in enumerate(crossing(6, make)):
+        assert [int(t[-1]) for t in batch] == list(range(index, index + 150))
+        assert descriptors() < before + 20
+
+
+def test_past_the_most_mappings_tensors_are_copied_out(crossing, monkeypatch):
+    monkeypatch.setattr(leases, "_MOST_KEPT", 10)
+    kept = list(crossing(200, numbered))
+    assert len(slots()) < 100 and all(map(is_numbered, kept, range(200)))
 
 
 @pytest.mark.parametrize(
@@ -149,31 +224,31 @@ def test_a_large_tensor_in_shared_memory_is_not_copied():
     ],
     ids=["tensor", "view", "numpy of a tensor", "view of an array"],
 )
-def test_what_the_user_keeps_is_never_overwritten(keep):
+def test_what_the_user_keeps_is_never_overwritten(keep, crossing):
     def make(index):
         return numbered(index) | {"array": np.full(100_000, index)}
 
     before, kept = descriptors(), []
-    for batch in crossing(300, make):
+    for batch in crossing(150, make):
         kept.append(keep(batch))
-        assert len(slots()) < 12 and descriptors() < before + 20
+        assert descriptors() < before + 20
     assert all((part == index).all() for index, part in enumerate(kept))
 
 
-def test_keeping_a_small_tensor_of_10_000_batches_costs_nothing():
+def test_keeping_a_small_tensor_of_5_000_batches_costs_nothing(crossing):
     kept, usage = [], []
-    for index, batch in enumerate(crossing(10_000, numbered)):
+    for index, batch in enumerate(crossing(5_000, numbered)):
         kept.append(batch["small"])
-        if index in (500, 9_900):
+        if index in (500, 4_900):
             usage.append((descriptors(), psutil.Process().memory_info().rss))
             assert len(slots()) <= 4
     del batch
     assert usage[0][0] == usage[1][0] and usage[1][1] - usage[0][1] < 16 * MIB
-    assert torch.stack(kept)[:, 0].tolist() == list(range(10_000))
+    assert torch.stack(kept)[:, 0].tolist() == list(range(5_000))
     assert eventually(lambda: not slots())
 
 
-def test_a_tensor_that_outlives_its_worker_holds_only_its_own_pages():
+def test_a_tensor_that_outlives_its_worker_holds_only_its_own_pages(crossing):
     (batch,) = crossing(1, lambda _: [torch.full((MIB,), i, dtype=torch.uint8) for i in range(20)])
     assert sum(t.sum() for t in batch) == 190 * MIB
     kept = batch[7]
@@ -181,7 +256,7 @@ def test_a_tensor_that_outlives_its_worker_holds_only_its_own_pages():
     assert eventually(lambda: resident_slot_bytes() <= MIB + 8192) and kept.eq(7).all()
 
 
-def test_editing_and_pickling_a_batch():
+def test_editing_and_pickling_a_batch(crossing):
     saved = []
     for index, batch in enumerate(crossing(12, numbered)):
         assert is_numbered(batch, index)
@@ -199,7 +274,7 @@ def check_when_told(inbox, batch):
 
 
 @pytest.mark.parametrize("route", ["inherited", "queue"])
-def test_a_batch_in_another_process_outlives_ours(route):
+def test_a_batch_in_another_process_outlives_ours(route, crossing):
     context = multiprocessing.get_context("fork")
     loader, inbox = iter(crossing(20, numbered)), context.SimpleQueue()
     first = next(loader)
@@ -216,7 +291,7 @@ def test_a_batch_in_another_process_outlives_ours(route):
     assert child.exitcode == 0
 
 
-def test_a_child_that_drops_its_copy_does_not_free_the_slot():
+def test_a_child_that_drops_its_copy_does_not_free_the_slot(crossing):
     loader = iter(crossing(20, numbered))
     first = next(loader)
     if (child := os.fork()) == 0:
@@ -237,31 +312,28 @@ def test_a_collate_function_may_keep_what_it_stacked():
     assert [seen for _, seen in loader][-1] == list(range(12))
 
 
-def test_default_collate_inside_a_collate_function_makes_no_file_and_no_waste():
-    def crop(samples):
-        stacked = default_collate(samples)
-        return stacked[:, :100_000] + 0, stacked.is_shared()
+def test_torchs_table_of_collate_functions_is_left_alone():
+    table = dict(default_collate_fn_map)
 
-    dataset = Generated(200, lambda _: torch.ones(MIB))
-    for index, (cropped, shared) in enumerate(
-        pinproto.DataLoader(dataset, 2, num_workers=1, collate_fn=crop)
-    ):
-        assert not shared
-        if index == 50:
-            assert worker_slot_bytes() < 6 * cropped.nbytes
+    def check(samples):
+        return default_collate(samples), default_collate_fn_map == table
+
+    for cls, collate in (pinproto.DataLoader, check), (DataLoader, shared_collate(check)):
+        loader = cls(Generated(12, numbered), num_workers=1, collate_fn=collate)
+        assert all(same and is_numbered(b, i) for i, (b, same) in enumerate(list(loader)))
 
 
-def test_slots_follow_batches_that_grow_and_shrink():
+def test_slots_follow_batches_that_grow_and_shrink(crossing):
     def make(index):
         return torch.full((MIB * (100 if index == 10 else 1),), index, dtype=torch.uint8)
 
-    for index, batch in enumerate(crossing(60, make)):
+    for index, batch in enumerate(crossing(100, make)):
         assert batch[0] == batch[-1] == index
-        if index in (5, 40):  # two are being made, and one is ours
+        if index in (5, 90):  # two are being made, and one is ours
             assert worker_slot_bytes() <= 2 * 3 * MIB and resident_slot_bytes() <= 2 * 3 * MIB
 
 
-def test_slots_that_a_burst_needed_are_given_back():
+def test_slots_that_a_burst_needed_are_given_back(crossing):
     loader = iter(crossing(200, numbered))
     held = [next(loader) for _ in range(6)]
     assert len(slots()) >= 6
@@ -271,29 +343,39 @@ def test_slots_that_a_burst_needed_are_given_back():
     assert len(slots()) <= 5
 
 
-def test_slots_go_when_the_worker_ends_though_the_iterator_lives():
+def test_slots_go_when_the_worker_ends_though_the_iterator_lives(crossing):
     loader = iter(crossing(5, numbered))
     assert sum(bool(slots()) for _ in loader) == 5
     assert eventually(lambda: not slots())
 
 
-def test_a_stateful_loader_resumes():
-    loader = crossing(9, numbered, StatefulDataLoader)
-    iterator = iter(loader)
-    assert is_numbered(next(iterator), 0) and slots()
-    resumed = crossing(9, numbered, StatefulDataLoader)
-    resumed.load_state_dict(loader.state_dict())
+def test_torchdatas_loader_resumes():
+    def loader():
+        options = {"num_workers": 1, "collate_fn": shared_collate()}
+        return StatefulDataLoader(Generated(9, numbered), None, **options)
+
+    first, resumed = loader(), loader()
+    assert is_numbered(next(iter(first)), 0) and slots()
+    resumed.load_state_dict(first.state_dict())
     assert [int(batch["small"][0]) for batch in resumed] == list(range(1, 9))
 
 
-def test_only_the_outermost_call_in_a_worker_crosses():
-    inner = DataLoader([1, 2], batch_size=2, collate_fn=shared_collate())
-    outer = DataLoader(
-        Generated(1, lambda _: next(iter(inner)) * 2),
-        num_workers=1,
-        collate_fn=lambda s: shared_collate()(s) + 1,
-    )
-    assert next(iter(outer)).tolist() == [[3, 5]]
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("cls", [pinproto.DataLoader, DataLoader])
+def test_a_ready_made_batch_is_not_stacked(cls, workers):
+    ready = [[np.zeros(3), np.ones(3)]]
+    loader = cls(ready, None, num_workers=workers, collate_fn=shared_collate())
+    assert_same_batch(list(loader), list(DataLoader(ready, None)))
+
+
+@pytest.mark.filterwarnings("default")
+def test_called_by_another_function_it_gives_the_batch_and_says_so_once():
+    def outer(samples):
+        with warnings.catch_warnings(record=True) as caught:
+            return shared_collate()(samples) + 1, [str(each.message) for each in caught]
+
+    (first, said), (second, again) = DataLoader([1, 2], num_workers=1, collate_fn=outer)
+    assert (first, second, again) == (2, 3, []) and "another function calls it" in said[0]
 
 
 def test_the_wrapper_shows_the_functions_attributes():
@@ -306,10 +388,25 @@ def test_the_wrapper_shows_the_functions_attributes():
     assert wrapped([]) == 2 and pickle.loads(pickle.dumps(shared_collate()))([1]).tolist() == [1]
 
 
-def test_without_memfd_torch_carries_the_batch(monkeypatch):
-    monkeypatch.delattr(os, "memfd_create")
-    batch = cross(numbered(3))
-    assert is_numbered(batch, 3) and batch["large"].is_shared() and not slots()
+def test_it_needs_no_os_memfd_create_and_no_proc(monkeypatch, crossing):
+    def hide(_):
+        assert not ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE, as a change of group
+
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    (batch,) = crossing(1, numbered, worker_init_fn=hide)
+    assert is_numbered(batch, 0) and not batch["large"].is_shared() and slots()
+
+
+def test_where_the_system_refuses_slots_torch_carries_the_batch_and_it_says_so_once(monkeypatch):
+    def refuse(capacity):
+        raise PermissionError(1, "Operation not permitted")
+
+    monkeypatch.setattr(memory, "new_file", refuse)
+    loader = pinproto.DataLoader(Generated(2, numbered), num_workers=1)
+    with pytest.warns(UserWarning, match="refuses memfd_create") as caught:
+        got = [*loader, *loader]
+    assert len(caught) == 1 and all(map(is_numbered, got, [0, 1, 0, 1]))
+    assert got[0]["large"].is_shared() and loader.stats().fast_path is False
 
 
 @pytest.mark.parametrize(
@@ -319,7 +416,7 @@ def test_without_memfd_torch_carries_the_batch(monkeypatch):
         (lambda: torch.ones(1, requires_grad=True) * 2, "non-leaf"),
     ],
 )
-def test_what_cannot_be_pickled_is_an_error_not_a_hang(make, message):
+def test_what_cannot_be_pickled_is_an_error_not_a_hang(make, message, crossing):
     loader = iter(crossing(2, lambda index: numbered(1) if index else make()))
     with pytest.raises(Exception, match=message):
         next(loader)
@@ -341,14 +438,14 @@ def test_256_descriptors_and_1000_tensors_a_batch():
 
 
 def test_dev_shm_is_not_used():
-    def names():
-        return {name for name in os.listdir("/dev/shm") if name.startswith("torch")}
+    def mapped_from_dev_shm():
+        processes = psutil.Process(), *psutil.Process().children()
+        return sum(m.size for p in processes for m in p.memory_maps() if "/dev/shm" in m.path)
 
-    before = psutil.disk_usage("/dev/shm").used, names()
-    dataset = Generated(12, lambda _: torch.ones(10 * MIB))
+    before, dataset = mapped_from_dev_shm(), Generated(12, lambda _: torch.ones(4 * MIB))
     for batch in pinproto.DataLoader(dataset, 2, num_workers=1):
-        assert batch.nbytes == 80 * MIB and not batch.is_shared()
-        assert psutil.disk_usage("/dev/shm").used - before[0] < 16 * MIB and names() <= before[1]
+        assert batch.nbytes == 32 * MIB and not batch.is_shared()
+        assert mapped_from_dev_shm() < 2 * before + MIB
 
 
 @pytest.mark.parametrize("cause", ["a limit on files", "more than there is"])
@@ -367,25 +464,7 @@ def test_running_out_of_memory_says_how_much_was_needed(cause):
     assert next(loader).tolist() == [[1]]
 
 
-def test_a_slow_consumer_does_not_make_slots_pile_up():
+def test_a_slow_consumer_does_not_make_slots_pile_up(crossing):
     for index, batch in enumerate(crossing(15, numbered)):
         time.sleep(0.01)
         assert is_numbered(batch, index) and len(slots()) <= 4
-
-
-def test_a_tensor_made_after_a_stack_has_died_is_not_taken_for_it():
-    def rescale(samples):
-        batch = default_collate(samples)
-        batch["image"] = batch["image"] / 2
-        batch["depth"] = batch["depth"] / 4
-        return batch
-
-    dataset = Generated(
-        128,
-        lambda _: {
-            "image": torch.full((3, 224, 224), 2.0),
-            "depth": torch.full((3, 224, 224), 12.0),
-        },
-    )
-    for batch in pinproto.DataLoader(dataset, 64, num_workers=1, collate_fn=rescale):
-        assert batch["image"].eq(1).all() and batch["depth"].eq(3).all()

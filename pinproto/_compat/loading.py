@@ -1,19 +1,78 @@
-"""The parts of torch's loader."""
+"""The parts of torch's loader that ours must share to give the same batches and draws."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
 from typing import Any
 
-from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
+import torch
+from torch.utils import data
+from torch.utils.data._utils import collate, fetch, worker
 
-COLLATE_FNS: dict[Any, Any] = default_collate_fn_map
-stock_stack: Callable[..., Any] = collate_tensor_fn
+_collate: Any = collate
+_worker: Any = worker
+is_profiling: Callable[[], bool] = getattr(torch.autograd, "_profiler_enabled", bool)
 
 
-def result_goes_to_queue() -> bool:
-    """Whether the calling collate function returns straight to a loader's worker loop."""
-    fetch = sys._getframe(1).f_back
-    loop = fetch and fetch.f_back
-    return loop is not None and loop.f_code.co_name == "_worker_loop"
+def index_sampler(loader: data.DataLoader[Any]) -> Iterable[Any]:
+    """The batch sampler, or else the sampler. Subclasses override the property to change it."""
+    sampler: Iterable[Any] = loader._index_sampler
+    return sampler
+
+
+def reported_length(loader: data.DataLoader[Any]) -> int | None:
+    """What an iterable dataset's `__len__` said when the loader's length was last asked for."""
+    return getattr(loader, "_IterableDataset_len_called", None)
+
+
+def set_worker_info(worker_id: int, workers: int, seed: int, dataset: object) -> None:
+    """Set what `get_worker_info()` returns. Only for a worker process of our own."""
+    info = _worker.WorkerInfo(id=worker_id, num_workers=workers, seed=seed, dataset=dataset)
+    _worker._worker_info = info
+
+
+def numpy_seed(base_seed: int, worker_id: int) -> list[int]:
+    """What torch's worker seeds NumPy with."""
+    state: list[int] = _worker._generate_state(base_seed, worker_id)
+    return state
+
+
+def collate_with(samples: Any, stack: Callable[..., Any]) -> Any:
+    """`default_collate`, with `stack` in place of torch's own way to stack tensors."""
+    table = dict(_collate.default_collate_fn_map)
+    if table.get(torch.Tensor) is stock_stack:
+        table[torch.Tensor] = stack
+    return _collate.collate(samples, collate_fn_map=table)
+
+
+stock_stack: Callable[..., Any] = _collate.collate_tensor_fn
+
+
+class Caller(Enum):
+    """Who called a collate function."""
+
+    WORKER_LOOP = auto()  # a worker of torch's or torchdata's, which queues the result
+    FETCHER = auto()  # the same code, outside a worker
+    OTHER = auto()
+
+
+def caller_of_collate() -> tuple[Caller, bool]:
+    """Who called the calling function, and whether it passed a list of samples to batch.
+
+    Another library's loader tells its collate function neither, so they are read off the stack.
+    """
+    frame = sys._getframe(1).f_back
+    fetcher = frame.f_locals.get("self") if frame and frame.f_code.co_name == "fetch" else None
+    if frame is None or not isinstance(fetcher, fetch._BaseDatasetFetcher):
+        return Caller.OTHER, True
+    in_loop = frame.f_back is not None and frame.f_back.f_code.co_name == "_worker_loop"
+    return Caller.WORKER_LOOP if in_loop else Caller.FETCHER, fetcher.auto_collation
+
+
+def gpu_in_use(current: torch.device) -> torch.device:
+    """`current`, unless only another GPU has a context. Torch's pin thread picks in this way."""
+    has_context = getattr(torch._C, "_cuda_hasPrimaryContext", None)
+    indexes = filter(has_context, (current.index, *range(torch.cuda.device_count())))
+    return torch.device("cuda", next(indexes, current.index)) if has_context else current

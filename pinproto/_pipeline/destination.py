@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +10,8 @@ from .._devices import DeviceLike, parse, resolve
 from .._ops.move import move_batch
 from .._ops.options import MoveOptions, Skip
 from ..fields import Fields
-from .ahead import Stage
 from .stages import PinMemoryMap as PinMemoryMap
-from .stages import Stage as NewStage
+from .stages import Stage
 from .uploader import Uploader
 
 
@@ -36,7 +34,7 @@ class Destination:
             return None
         return Uploader(resolve(self.device), self.options)
 
-    def move_on_delivery(self) -> NewStage:
+    def move_on_delivery(self) -> Stage:
         """A stage that does all of the move in `finish`."""
         return _MoveOnDelivery(self)
 
@@ -58,14 +56,6 @@ class _Unmoved(NamedTuple):
 
     def finish(self) -> Any:
         return self.destination.move(self.batch)
-
-
-def pinning_stage(pin_memory_map: PinMemoryMap, device: torch.device) -> Stage:
-    def stage(batch: Any) -> Callable[[], Any]:
-        pinned = pin_memory_map(batch, device)
-        return lambda: pinned
-
-    return stage
 
 
 def check_count(name: str, value: int, least: int) -> None:

@@ -5,11 +5,7 @@ Call these with the target GPU selected, or GPU 0 may get a context.
 
 from __future__ import annotations
 
-import os
-import threading
-import weakref
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +13,6 @@ from torch import Tensor
 from .._compat.tensors import is_wrapper_subclass
 from .._tree.diagnostics import warn_caller
 from .single import Blame, is_dense, pieces
-
-_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
 
 
 @cache
@@ -84,31 +78,3 @@ def pin_one(tensor: Tensor, blame: Blame, dense: bool = False) -> Tensor:
             return tensor
         blame(error, tensor)
         raise
-
-
-def page_lock(owner: object, address: int, nbytes: int, gpu: torch.device) -> bool:
-    """Page-lock memory that torch did not allocate, for as long as `owner` lives."""
-    runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
-    pid = os.getpid()
-
-    codes = []
-
-    def lock() -> None:
-        torch.cuda.set_device(gpu)
-        codes.append(int(runtime.cudaHostRegister(address, nbytes, _PORTABLE)))
-
-    def unlock() -> None:
-        if os.getpid() == pid:
-            with torch.cuda.device(gpu):
-                runtime.cudaHostUnregister(address)
-
-    # A refusal stays on as its thread's "last error", and would fail that thread's next kernel.
-    disposable = threading.Thread(target=lock, name="pinproto-lock")
-    disposable.start()
-    disposable.join()
-    failed = codes != [0]
-    if failed:
-        warn_pinning_failed()
-    else:
-        weakref.finalize(owner, unlock).atexit = False
-    return not failed

@@ -2,149 +2,105 @@
 
 from __future__ import annotations
 
-import atexit
+import ctypes
 import os
-import threading
 import weakref
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import TypeAlias
 
-import torch
+from .memory import RETURNED, SPOILED, SlotMap
+from .package import Package
 
-from .._transfer.pinning import page_lock
-from .memory import Receipt, SharedMap
+# A buffer over a slot. The slot is leased for as long as this object lives.
+Lease: TypeAlias = "ctypes.Array[ctypes.c_char]"
 
-# Once the user holds this many of a worker's slots, later batches are copied out whole.
-_MAX_LENT = 6
-
-_workers: dict[tuple[int, int], _Worker] = {}
-_forks = 0
-_releasing = threading.Lock()
-
-
-class Lease:
-    """Keeps a worker from writing to a slot until the last window on it has died."""
-
-    def __init__(self, receipt: Receipt) -> None:
-        self._worker = _worker_of(receipt)
-        self._slot = self._worker.slot_of(receipt)
-        self._generation = receipt.generation
-        self._forks, self._pid = _forks, os.getpid()
-        self._windows: dict[int, tuple[weakref.ref[Any], int, int]] = {}
-
-    def window(self, start: int, end: int) -> Any:
-        """A buffer over the slot, whose holder reads only from `start` to `end`."""
-        window = self._slot.window()
-        reference = weakref.ref(window, self._window_died)
-        self._windows[id(reference)] = reference, start, end
-        window.lease = self
-        return window
-
-    def start_lending(self) -> bool:
-        """Whether the user may have views of this slot."""
-        if self._slot.is_locked or len(self._worker.lent) >= _MAX_LENT:
-            return False
-        self._worker.lent[id(self)] = self
-        return True
-
-    def page_lock(self, gpu: torch.device) -> bool:
-        slot = self._slot
-        if not slot.tried_locking:
-            slot.tried_locking = True
-            slot.is_locked = page_lock(slot, slot.address, slot.size, gpu)
-        return slot.is_locked
-
-    def trim(self) -> None:
-        """Free the pages that no window reads. Only for a slot whose worker has ended."""
-        if self._forks == _forks:
-            position = 0
-            for start, end in sorted(entry[1:] for entry in list(self._windows.values())):
-                self._slot.discard(position, start)
-                position = max(position, end)
-            self._slot.discard(position, self._slot.size)
-
-    def _window_died(self, reference: weakref.ref[Any]) -> None:
-        del self._windows[id(reference)]
-        if self._pid != os.getpid():
-            return
-        if not self._windows:
-            self._worker.lent.pop(id(self), None)
-            # A child forked meanwhile may still read these pages, so they are never reused.
-            spoiled = self._forks != _forks
-            self._slot.header.value = -self._generation if spoiled else self._generation
-        elif self._worker.has_ended and id(self) in self._worker.lent:
-            self.trim()
+# Each tensor that the user keeps is a mapping, and Linux allows a process 65,530 of them.
+_MOST_KEPT = 16_384
+_kept: list[weakref.ref[Lease]] = []
+_senders: weakref.WeakSet[Sender] = weakref.WeakSet()
 
 
-class _Slot(SharedMap):
-    tried_locking = is_locked = False
+class MappedSlot:
+    def __init__(self, mapping: SlotMap) -> None:
+        self.map = mapping
+        self.is_locked = self.is_dropped = False
+        self._used = 0
+        self._lease: weakref.ref[Lease] | None = None
+        # A weak reference is true, so as a callback this sets the flag, and runs no Python code.
+        # An interrupt that arrived in Python code there would be discarded.
+        returned = ctypes.c_bool.from_buffer(mapping.bytes, RETURNED)
+        self._give_back = partial(setattr, returned, "value")
+
+    def lease(self, nbytes: int) -> Lease:
+        lease = self.map.window()
+        self._used, self._lease = nbytes, weakref.ref(lease, self._give_back)
+        return lease
+
+    @property
+    def is_leased(self) -> bool:
+        return self._lease is not None and self._lease() is not None
+
+    def drop(self) -> None:
+        """The worker will not use it again. A tensor that still does then holds only itself."""
+        self.is_dropped = True
+        if self._lease is not None and (lease := self._lease()) is not None and not self.is_locked:
+            self.map.discard_from(self._used)
+            _kept.append(weakref.ref(lease))
+            if not len(_kept) % 1024:
+                _forget_dead()
+
+    def disown(self) -> None:
+        self._lease = None
 
 
-class _Worker:
+class Sender:
+    """The slots of one worker."""
+
     def __init__(self) -> None:
-        self.slots: dict[int, _Slot] = {}
-        self.lent: dict[int, Lease] = {}
-        self.has_ended = False
+        self.slots: dict[int, MappedSlot] = {}
+        _follow_forks()
+        _senders.add(self)
 
-    def slot_of(self, receipt: Receipt) -> _Slot:
-        slots = self.slots
-        for dropped in slots.keys() - receipt.slots:
-            del slots[dropped]
-        slot = slots.get(receipt.inode)
-        if slot is None or slot.size != receipt.size:
-            descriptor = _open(receipt.pid, receipt.descriptor, receipt.inode, os.O_RDWR)
-            try:
-                slot = slots[receipt.inode] = _Slot(descriptor, receipt.size)
-            finally:
-                os.close(descriptor)
-        return slot
+    def update(self, package: Package) -> None:
+        for number, mapping in package.new_slots.items():
+            self.slots[number] = MappedSlot(mapping)
+        for number in package.dropped:
+            if number in self.slots:
+                self.slots.pop(number).drop()
 
-    def watch(self, key: tuple[int, int], lifeline: int) -> None:
-        """Release the slots when the worker ends, however it does. Runs on its own thread."""
-        os.read(lifeline, 1)
-        os.close(lifeline)
-        with _releasing:
-            self.has_ended, self.slots = True, {}
-            del _workers[key]
-            for lease in list(self.lent.values()):
-                lease.trim()
+    def close(self) -> None:
+        slots, self.slots = self.slots, {}
+        for slot in slots.values():
+            slot.drop()
 
 
-def _worker_of(receipt: Receipt) -> _Worker:
-    key = receipt.pid, receipt.lifeline[1]
-    worker = _workers.get(key)
-    if worker is None:
-        _follow_forks_and_exit()
-        lifeline = _open(receipt.pid, *receipt.lifeline, os.O_RDONLY)
-        worker = _workers[key] = _Worker()
-        name = "pinproto-watch"
-        threading.Thread(target=worker.watch, args=(key, lifeline), name=name, daemon=True).start()
-    return worker
+def may_lend() -> bool:
+    """Whether the process can afford more tensors that are views of slots."""
+    if len(_kept) >= _MOST_KEPT:
+        _forget_dead()
+    return len(_kept) < _MOST_KEPT
 
 
-def _open(pid: int, descriptor: int, inode: int, flags: int) -> int:
-    path = f"/proc/{pid}/fd/{descriptor}"
-    try:
-        if os.stat(path).st_ino == inode:  # the pid may belong to another process by now
-            return os.open(path, flags)
-    except (FileNotFoundError, ProcessLookupError):
-        pass
-    raise RuntimeError(f"DataLoader worker (pid {pid}) ended before its batch was read")
+def _forget_dead() -> None:
+    _kept[:] = [lease for lease in _kept if lease() is not None]
 
 
 @cache
-def _follow_forks_and_exit() -> None:
-    def count() -> None:
-        global _forks
-        _forks += 1
+def _follow_forks() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_spoil_leased_slots, after_in_child=_disown_slots)
 
-    def unmap_in_child() -> None:
-        global _releasing
-        _releasing = threading.Lock()
-        for worker in _workers.values():
-            worker.slots = {}
-        _workers.clear()
 
-    os.register_at_fork(before=count, after_in_child=unmap_in_child)
-    # Workers end at exit. A watcher that was unlocking their slots then would abort the process.
-    atexit.register(lambda: _releasing.acquire(timeout=2))
+def _spoil_leased_slots() -> None:
+    """The child may read a batch that it inherits at any time, so its slots are never reused."""
+    for sender in list(_senders):
+        for slot in list(sender.slots.values()):
+            if slot.is_leased:
+                slot.map.bytes[SPOILED] = True
+
+
+def _disown_slots() -> None:
+    for sender in list(_senders):
+        for slot in sender.slots.values():
+            slot.disown()
+        sender.slots = {}

@@ -1,146 +1,145 @@
-"""The main process's side: turns a leased slot back into a batch."""
+"""The main process's side: turns leased slots back into a batch."""
 
 from __future__ import annotations
 
-import ctypes
 import io
 import pickle
 import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from .._compat.tensors import ignoring_subclasses, make_subclass
-from .._devices import CPU
-from .._tree.attributes import state_of
-from .collector import collector_paused
-from .leases import Lease
-from .memory import Receipt
-
-Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int]  # dtype, shape, strides, bytes
+from . import pickling
+from .leases import Sender, may_lend
+from .package import Package, Table
 
 
 class Parcel:
-    """A batch that is still in its slot."""
+    """A batch that is still in its slots. Dropping it gives them back."""
 
-    def __init__(self, receipt: Receipt, lease: Lease) -> None:
-        self._receipt, self._lease = receipt, lease
-        self._window = lease.window(0, receipt.end)
+    def __init__(self, sender: Sender, package: Package) -> None:
+        sender.update(package)
+        self._package = package._replace(new_slots={}) if package.new_slots else package
+        used = package.large
+        self.nbytes = package.end + sum(used.values())
+        if type(package.bundle) is int:
+            used = used | {package.bundle: package.end}
+        self.slots = {number: sender.slots[number] for number in used}
+        self._leases = {number: slot.lease(used[number]) for number, slot in self.slots.items()}
+        bundle = self._leases[package.bundle] if isinstance(package.bundle, int) else package.bundle
+        self._bundle = memoryview(bundle).cast("B")
         self._borrowed: list[weakref.ref[Tensor]] = []
+
+    @property
+    def is_all_in_slots(self) -> bool:
+        return isinstance(self._package.bundle, int) or not self._package.batch_start
+
+    @property
+    def has_parts_by_torch(self) -> bool:
+        return bool(self._package.by_torch)
 
     def open(self) -> Any:
         """The batch, for the user to keep."""
-        return _Unpickler(self, lend=self._lease.start_lending()).load()
+        return self._unpickle(borrow=False)
 
-    def open_pinned(self, gpu: torch.device) -> tuple[Any, Tensor] | None:
-        """The batch with every tensor in page-locked memory, and the bytes of the small ones.
+    def borrow(self) -> tuple[Any, Tensor]:
+        """The batch with every tensor as a view of its slot, and the bytes of the small ones.
 
-        Torch does not track that memory. Keep the parcel until the copies from it have ended,
-        and call `detach_survivors` before the user sees any of the batch. If the slot cannot be
-        page-locked, return None.
+        Call `detach_survivors` before the user sees any of it.
         """
-        if not self._lease.page_lock(gpu):
-            return None
-        start, end = self._receipt.small_start, self._receipt.pickle_start
-        small = torch.frombuffer(self._window, dtype=torch.uint8)[start:end]
-        return _BorrowingUnpickler(self, lend=False).load(), small
+        small = torch.frombuffer(self._bundle, dtype=torch.uint8)[: self._package.batch_start]
+        return self._unpickle(borrow=True), small
 
     def detach_survivors(self) -> None:
-        """Give each tensor of `open_pinned` that is still alive its own memory, in place."""
+        """Give each borrowed tensor that is still alive its own memory, in place."""
+        copies: dict[int, UntypedStorage] = {}
         with ignoring_subclasses():
-            for reference in self._borrowed:
-                if (tensor := reference()) is not None:
-                    tensor.data = tensor.clone()
+            for tensor in [t for reference in self._borrowed if (t := reference()) is not None]:
+                storage = tensor.untyped_storage()
+                if storage.data_ptr() not in copies:
+                    copies[storage.data_ptr()] = storage.clone()  # type: ignore[no-untyped-call]
+                layout = int(tensor.storage_offset()), tensor.shape, tensor.stride()
+                tensor.data = _view(copies[storage.data_ptr()], tensor.dtype, *layout)
         self._borrowed = []
+
+    def _unpickle(self, borrow: bool) -> Any:
+        package, bundle = self._package, self._bundle
+        table = Table._make(pickle.loads(bundle[package.table_start : package.end]))
+        entries: list[Any] = []
+        append, frombuffer = entries.append, torch.frombuffer
+        for dtype, shape, stride, nbytes, place in zip(*table[:5], strict=True):
+            if not nbytes:
+                append(torch.empty_strided(shape, stride, dtype=dtype, device="cpu"))
+                continue
+            if place < 0:
+                memory = self._large(place, nbytes, borrow)
+            else:
+                memory = bundle[place : place + nbytes]
+                memory = memory if borrow else bytearray(memory)  # type: ignore[assignment]
+            tensor = frombuffer(memory, dtype=dtype)
+            # `share_memory_()` swaps a storage's data pointer, which would let go of the memory
+            # under a running kernel or a NumPy view. An attribute lasts as long as the storage.
+            tensor.untyped_storage()._pinproto_memory = memory  # type: ignore[attr-defined]
+            append(tensor if stride == (1,) else tensor.as_strided_(shape, stride))
+        for view in table.views:
+            storage = entries[view.base].untyped_storage()
+            entries[view.position] = _view(
+                storage, view.dtype, view.offset, view.shape, view.stride
+            )
+        if borrow:
+            self._borrowed = list(map(weakref.ref, entries))
+        for position, carried in package.by_torch.items():
+            entries[position] = carried
+        unpickler = _Unpickler(
+            io.BytesIO(bundle[package.batch_start : package.table_start]),
+            buffers=[self._array(*array) for array in table.arrays],
+        )
+        labelled = self._label_borrowed if borrow else make_subclass
+        unpickler.supplied = {"entry": entries.__getitem__, "labelled": labelled}
+        return unpickler.load()
+
+    def _large(self, place: int, nbytes: int, borrow: bool) -> memoryview:
+        data = memoryview(self._leases[~place]).cast("B")[:nbytes]
+        # Torch does not track a locked slot, so the user's own uploads from it would be unsafe.
+        if borrow or (may_lend() and not self.slots[~place].is_locked):
+            return data
+        return memoryview(bytearray(data))
+
+    def _array(self, place: int, nbytes: int) -> memoryview | bytearray:
+        if place < 0:
+            return self._large(place, nbytes, borrow=False)
+        return bytearray(self._bundle[place : place + nbytes])
+
+    def _label_borrowed(self, cls: type[Tensor], data: Tensor, requires_grad: bool) -> Tensor:
+        if requires_grad:  # the graph will refer to it, so it cannot be borrowed
+            return make_subclass(cls, data.clone(), True)
+        tensor = make_subclass(cls, data, False)
+        if _is_strided(data) and hasattr(data.untyped_storage(), "_pinproto_memory"):
+            self._borrowed.append(weakref.ref(tensor))
+        return tensor
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, parcel: Parcel, lend: bool) -> None:
-        self.parcel, self.lend = parcel, lend
-        self.small_start = parcel._receipt.small_start
-        self.small_address = ctypes.addressof(parcel._window) + self.small_start
-        self.bytes = memoryview(parcel._window).cast("B")
-        stream = io.BytesIO(self.bytes[parcel._receipt.pickle_start : parcel._receipt.end])
-        arrays = [self.array(*place) for place in pickle.load(stream)]
-        super().__init__(stream, buffers=arrays)
-
-    def load(self) -> Any:
-        with collector_paused():
-            try:
-                return super().load()
-            finally:  # the memo holds our own methods: a cycle that would keep the lease
-                self.memo.clear()
+    supplied: dict[str, Callable[..., Any]]
 
     def find_class(self, module: str, name: str) -> Any:
-        if module == __name__ and name.endswith("_tensor"):
-            return getattr(self, name)
+        if module == pickling.__name__ and name in self.supplied:
+            return self.supplied[name]
         return super().find_class(module, name)
 
-    def array(self, offset: int, nbytes: int) -> Any:
-        if not self.lend:
-            return bytearray(self.bytes[offset : offset + nbytes])
-        window = self.parcel._lease.window(offset, offset + nbytes)
-        return memoryview(window).cast("B")[offset : offset + nbytes]
 
-    def small_tensor(self, layout: Layout, offset: int) -> Tensor:
-        dtype, shape, stride, nbytes = layout
-        tensor = torch.empty_strided(shape, stride, dtype=dtype, device=CPU)
-        ctypes.memmove(tensor.data_ptr(), self.small_address + offset, nbytes)
-        return tensor
-
-    def large_tensor(self, layout: Layout, offset: int) -> Tensor:
-        if not self.lend:
-            return self.small_tensor(layout, offset - self.small_start)
-        return _view(self.parcel._lease.window(offset, offset + layout[3]), layout, offset)
-
-    def wrapped_tensor(
-        self, cls: type[Tensor], requires_grad: bool, read: Callable[..., Tensor], place: Any
-    ) -> Tensor:
-        return make_subclass(cls, read(*place), requires_grad)
+def _is_strided(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
 
 
-class _BorrowingUnpickler(_Unpickler):
-    def small_tensor(self, layout: Layout, offset: int) -> Tensor:
-        if not layout[3]:
-            return super().small_tensor(layout, offset)
-        return self.large_tensor(layout, self.small_start + offset)
-
-    def large_tensor(self, layout: Layout, offset: int) -> Tensor:
-        tensor = _view(self.parcel._window, layout, offset)
-        self.parcel._borrowed.append(weakref.ref(tensor))
-        return tensor
-
-    def wrapped_tensor(
-        self, cls: type[Tensor], requires_grad: bool, read: Callable[..., Tensor], place: Any
-    ) -> Tensor:
-        if requires_grad:  # the graph will refer to it, so it cannot be borrowed
-            return make_subclass(cls, read(*place).clone(), True)
-        tensor = make_subclass(cls, read(*place), False)
-        self.parcel._borrowed.append(weakref.ref(tensor))
-        return tensor
-
-
-def _view(window: Any, layout: Layout, offset: int) -> Tensor:
-    """A tensor whose storage is just its own bytes of the slot."""
-    dtype, shape, stride, nbytes = layout
-    flat = torch.frombuffer(window, dtype=dtype, count=nbytes // dtype.itemsize, offset=offset)
-    return flat if stride == (1,) else flat.as_strided_(shape, stride)
-
-
-def set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
-    state_of(type(tensor)).write(tensor, attributes)
-
-
-# Pickle stores a function by its name. These three stand for the unpickler's methods.
-def small_tensor(*layout: Any) -> NoReturn:
-    raise pickle.UnpicklingError("this pickle can only be read from its slot")
-
-
-def large_tensor(*layout: Any) -> NoReturn:
-    small_tensor()
-
-
-def wrapped_tensor(*layout: Any) -> NoReturn:
-    small_tensor()
+def _view(
+    storage: UntypedStorage,
+    dtype: torch.dtype,
+    offset: int,
+    shape: tuple[int, ...],
+    stride: tuple[int, ...],
+) -> Tensor:
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, stride)

@@ -1,119 +1,144 @@
-"""The worker's side: slots that size themselves, and the choice of one for each batch."""
+"""The worker's side: which slot each large tensor gets."""
 
 from __future__ import annotations
 
-import gc
+import ctypes
+import itertools
 import os
-import re
 import weakref
-from collections import deque
-from functools import cache
-from pathlib import Path
-from typing import Any
+from bisect import bisect_left, insort_left
+from operator import attrgetter
+from typing import NamedTuple
 
-from .memory import PAGE, SharedMap, align, out_of_memory
+from .memory import PAGE, RETURNED, SPOILED, SlotMap, align, check_available, new_file
+from .package import NewSlot, Package
 
-# A new slot costs several batches' time, so sizes follow a long history. An outlier is soon let go.
-_HISTORY, _RECENT = 32, 8
-_SPARE = 2  # free slots kept however long they idle
-_IDLE_BATCHES = 32
-_CHECK_MEMORY_FROM = 64 << 20
+# Each new slot is a descriptor in flight. A batch that needs more copies the rest, and the pool
+# catches up over the next batches.
+_MOST_NEW_SLOTS = 64
+_by_size = attrgetter("filled")
+
+
+class Sizing(NamedTuple):
+    loosest_fit: int  # a slot takes a tensor down to this fraction of its size
+    patience: int  # batches for which an unused slot is kept
+    fills_at_once: bool
+
+
+ON_DEMAND = Sizing(loosest_fit=4, patience=64, fills_at_once=False)
+# Page-locking a slot stalls the GPU and fills all of it, so such slots are kept and reused more.
+FOR_LOCKING = Sizing(loosest_fit=32, patience=1024, fills_at_once=True)
 
 
 class Slot:
-    def __init__(self) -> None:
-        self.descriptor = os.memfd_create("pinproto")
-        weakref.finalize(self, os.close, self.descriptor).atexit = False
-        self.inode = os.fstat(self.descriptor).st_ino
-        self.reserved = 0  # bytes that are backed by memory
-        self.generation = 0  # of the batch last sent in it
+    def __init__(self, number: int, mapping: SlotMap) -> None:
+        self.number, self.map = number, mapping
+        self.filled = 0  # bytes that are backed by memory
         self.last_used = 0
-        self.map: SharedMap
-        self._windows: list[weakref.ref[Any]] = []
-        self.reserve(PAGE)
+        self._window: weakref.ref[ctypes.Array[ctypes.c_char]] | None = None
 
-    def reserve(self, nbytes: int) -> None:
-        """Back the first `nbytes` now, so that a shortage is an error here and not a bus error."""
-        start, end = self.reserved, align(nbytes, PAGE)
-        if end <= start:
-            return
-        if end - start >= _CHECK_MEMORY_FROM and end - start > (free := _available_memory()):
-            raise out_of_memory(nbytes, f"the system has {free / 2**20:,.0f} MiB available")
-        try:
-            if not start or end > self.map.size:
-                size = align(end + end // 4, PAGE)  # costs no memory until written or page-locked
-                os.ftruncate(self.descriptor, size)
-                self.map = SharedMap(self.descriptor, size)
-            os.posix_fallocate(self.descriptor, start, end - start)
-        except OSError as error:
-            raise out_of_memory(nbytes, str(error.strerror)) from None
-        self.map.prefault(start, end)
-        self.reserved = end
-
-    def window(self) -> Any:
-        """A buffer for a tensor that the collate function will see, and might keep."""
+    def window(self) -> ctypes.Array[ctypes.c_char]:
+        """A buffer for a tensor that a collate hook will see, and might keep."""
         window = self.map.window()
-        self._windows.append(weakref.ref(window))
+        self._window = weakref.ref(window)
         return window
 
     @property
-    def is_returned(self) -> bool:
-        return abs(self.map.header.value) == self.generation
-
-    def is_reusable(self) -> bool:
-        self._windows = [window for window in self._windows if window() is not None]
-        return not self._windows and self.map.header.value >= 0
+    def is_free(self) -> bool:
+        return bool(self.map.bytes[RETURNED]) and (self._window is None or self._window() is None)
 
 
 class SlotPool:
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
-        reader, self._writer = os.pipe()
-        self.lifeline = reader, os.fstat(reader).st_ino
-        self.slots: list[Slot] = []
-        self._sizes: deque[int] = deque(maxlen=_HISTORY)
+    """For each batch: `start`, any number of `take`, and then `send` unless the batch failed."""
+
+    def __init__(self, sizing: Sizing) -> None:
+        self._sizing = sizing
+        self._numbers = itertools.count()
         self._batches = 0
+        self._free: list[Slot] = []  # by size, and the latest first among equals
+        self._taken: list[Slot] = []
+        self._out: list[Slot] = []
+        self._new: dict[int, NewSlot] = {}
+        self._dropped: list[int] = []
+        self._has_looked = False
 
-    def take(self) -> Slot:
-        """A slot that nobody reads, after dropping those that are spoiled, oversized or surplus."""
+    def start(self) -> None:
         self._batches += 1
-        sizes = list(self._sizes) or [0]
-        largest = min(max(sizes) * 3 // 2, max(sizes[-_RECENT:]) * 8) + 16 * PAGE
-        free: list[Slot] = []
-        for slot in [slot for slot in self.slots if slot.is_returned]:
-            surplus = len(free) >= _SPARE and self._batches - slot.last_used > _IDLE_BATCHES
-            if surplus or slot.reserved > largest or not slot.is_reusable():
-                self.slots.remove(slot)
+        self._has_looked = False
+        if self._taken:
+            self._let_go({})
+        if not self._batches % 8:
+            self._free = [slot for slot in self._free if self._keeps(slot)]
+
+    def take(self, nbytes: int, *, must: bool = False) -> Slot | None:
+        """A slot that nobody reads. Unless it `must`, None if too many are new already."""
+        if not self._has_looked:  # as late as possible, when the most have come back
+            self._collect()
+        slot = self._best_fit(nbytes)
+        if slot is None:
+            if len(self._new) >= _MOST_NEW_SLOTS and not must:
+                return None
+            slot = self._make(nbytes)
+        self._taken.append(slot)
+        slot.last_used = self._batches
+        if nbytes > slot.filled:
+            end = slot.map.capacity if self._sizing.fills_at_once else align(nbytes, PAGE)
+            slot.map.fill(slot.filled, end)
+            slot.filled = end
+        return slot
+
+    def send(self, used: dict[int, int]) -> tuple[list[int], dict[int, NewSlot]]:
+        """Hand over the slots in `used`. Return what the main process must drop, and map."""
+        self._let_go(used)
+        news = self._dropped, self._new
+        self._dropped, self._new = [], {}
+        return news
+
+    def start_over(self, undelivered: Package) -> None:
+        """A package was lost with its news, so the main process may lack a slot. Drop them all."""
+        self._dropped += [*undelivered.dropped, *(slot.number for slot in self._free + self._out)]
+        self._free, self._out = [], []
+
+    def _let_go(self, sent: dict[int, int]) -> None:
+        for slot in self._taken:
+            slot.map.bytes[RETURNED] = slot.number not in sent
+        self._out += self._taken
+        self._taken = []
+
+    def _collect(self) -> None:
+        self._has_looked = True
+        out, self._out = self._out, []
+        for slot in out:
+            is_free = slot.is_free  # read first: a slot is spoiled before it is returned
+            if not self._keeps(slot):
+                continue
+            if is_free:
+                insort_left(self._free, slot, key=_by_size)
             else:
-                free.append(slot)
-        if not free:
-            free.append(Slot())
-            self.slots += free
-        free[0].last_used = self._batches
-        return free[0]
+                self._out.append(slot)
 
-    def mark_sent(self, slot: Slot, nbytes: int) -> None:
-        slot.generation += 1
-        self._sizes.append(nbytes)
+    def _keeps(self, slot: Slot) -> bool:
+        if slot.map.bytes[SPOILED] or self._batches - slot.last_used > self._sizing.patience:
+            self._dropped.append(slot.number)
+            return False
+        return True
 
+    def _best_fit(self, nbytes: int) -> Slot | None:
+        free = self._free
+        at = bisect_left(free, nbytes, key=_by_size)
+        if at < len(free) and free[at].filled <= self._sizing.loosest_fit * max(nbytes, PAGE):
+            return free.pop(at)
+        return free.pop(at - 1) if at and free[at - 1].map.capacity >= nbytes else None
 
-@cache
-def pool_of(own_pid: int) -> SlotPool | None:
-    """This process's pool, or None where another process could not open its slots."""
-    try:
-        os.close(os.memfd_create("pinproto"))
-        pid = int(os.readlink("/proc/self"))  # differs from ours inside some PID namespaces
-        # A process that changed its user, or runs a set-uid program, hides its descriptors.
-        visible = os.stat(f"/proc/{pid}/fd").st_uid == os.geteuid()
-    except (AttributeError, OSError):
-        return None
-    if not visible:
-        return None
-    # A batch of many objects sets off full collections, which need not scan every loaded module.
-    gc.freeze()
-    return SlotPool(pid)
-
-
-def _available_memory() -> int:
-    # Asking for more than this would wake the out-of-memory killer instead of failing.
-    return int(re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[0]) << 10
+    def _make(self, nbytes: int) -> Slot:
+        check_available(nbytes)
+        # Room to grow costs no memory until it is filled.
+        capacity = max(PAGE, 1 << (nbytes - 1).bit_length())
+        descriptor = new_file(capacity)
+        try:
+            slot = Slot(next(self._numbers), SlotMap(descriptor, capacity))
+        except MemoryError:
+            os.close(descriptor)
+            raise
+        self._new[slot.number] = NewSlot(descriptor, capacity)
+        return slot

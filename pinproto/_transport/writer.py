@@ -1,165 +1,207 @@
-"""The worker's side: writes one batch into a slot."""
+"""The worker's side: lays one batch out in slots."""
 
 from __future__ import annotations
 
 import ctypes
-import io
+import math
 import pickle
-import sys
-from collections.abc import Sequence
-from functools import cached_property, lru_cache
-from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from operator import attrgetter
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
-from .._compat.tensors import has_names, ignoring_subclasses, is_wrapper_subclass
+from .._compat.tensors import has_names
 from .._transfer.single import span
-from .._tree.attributes import state_of
-from .memory import LARGE_BYTES, PAGE, SharedMap, align
-from .reader import Layout, large_tensor, set_attributes, small_tensor, wrapped_tensor
-from .slots import Slot, SlotPool
+from .._tree.search import SCALARS
+from .memory import LARGE_BYTES
+from .package import Package, Table, View
+from .pickling import NOTHING, BatchPickler
+from .slots import Sizing, Slot, SlotPool
+from .views import stretches
 
-# A tensor this large that is in shared memory already is cheaper to send by torch's transport.
-_SHARED_BYTES = 2 << 20
+T = TypeVar("T")
+
+# A bundle up to this size is cheaper to send than to lease.
+_INLINE_BYTES = 8 << 10
+_QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
+_dtype, _shape, _nbytes, _is_cpu = map(attrgetter, ("dtype", "shape", "nbytes", "is_cpu"))
 
 
 class Writer:
-    """Lays a batch out in a slot. Pickle finds the tensors, in objects of any kind."""
+    """For each batch: `start`, any number of `empty`, and then `write`."""
 
-    def __init__(self, pool: SlotPool) -> None:
-        self._pool = pool
-        self.large_end = PAGE
-        self.small_size = 0
-        self.needs_worker = False  # some part travels by torch's transport, as a descriptor
-        self.stacked_bytes = self.stacked_bytes_sent = 0
-        self._layouts: dict[Layout, Layout] = {}
-        # Offset and length. The mapping is kept so that nothing else can be given its addresses.
-        self._stacked: list[tuple[SharedMap, int, int]] = []
-        self._small: list[tuple[int, Tensor, int]] = []  # offset, source, length
-        self._large: list[tuple[int, Tensor, int]] = []
-        self._arrays: list[tuple[int, memoryview]] = []
+    def __init__(self, sizing: Sizing) -> None:
+        self._pool, self._pickler = SlotPool(sizing), BatchPickler()
+        # A bundle that will be page-locked is uploaded from its slot, however small it is.
+        self._inline_tensors = not sizing.fills_at_once
+        self._allocated: dict[int, Slot] = {}  # by address
 
-    @cached_property
-    def slot(self) -> Slot:
-        return self._pool.take()
+    def start(self) -> None:
+        self._pool.start()
+        self._allocated = {}
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype, numel: int) -> Tensor:
-        """A large tensor inside the slot, which `write` will not have to copy."""
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """An uninitialized tensor. A large one is in a slot, so that `write` need not copy it."""
+        numel = math.prod(shape)
         nbytes = numel * dtype.itemsize
-        offset = self._claim(nbytes)
-        self.slot.reserve(offset + nbytes)
-        flat = torch.frombuffer(self.slot.window(), dtype=dtype, count=numel, offset=offset)
-        self._stacked.append((self.slot.map, offset, nbytes))
-        self.stacked_bytes += nbytes
-        return flat.as_strided_(shape, torch.empty(shape, device="meta").stride())
+        if nbytes < LARGE_BYTES or (slot := self._pool.take(nbytes)) is None:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        self._allocated[slot.map.address] = slot
+        strides = [1] * len(shape)
+        for dim in range(len(shape) - 1, 0, -1):
+            strides[dim - 1] = strides[dim] * shape[dim]
+        flat = torch.frombuffer(slot.window(), dtype=dtype, count=numel)
+        return flat.as_strided_(shape, strides)
 
-    def write(self, batch: Any) -> tuple[int, int, int]:
-        """Return where the small tensors start, where the pickle starts, and where it ends."""
-        stream = io.BytesIO()
-        pickler = _Pickler(stream, protocol=5, buffer_callback=self._place_array)
-        pickler.dispatch_table = ForkingPickler(stream).dispatch_table
-        pickler.writer = self
-        pickler.dump(batch)
-        # A second pickle, since the arrays' places are known only now.
-        places = pickle.dumps([(offset, data.nbytes) for offset, data in self._arrays])
+    def write(self, batch: object, seal: Callable[[Package], T]) -> T:
+        """Write the batch, and have `seal` pickle its package. Send what that returns."""
+        try:
+            package = self._write(self._pickler.dumps(batch))
+        finally:
+            self._pickler.forget_batch()
+        try:
+            return seal(package)
+        except Exception:
+            self._pool.start_over(package)
+            raise
 
-        small_start = self.large_end
-        pickle_start = small_start + self.small_size
-        end = pickle_start + len(places) + stream.tell()
-        self.slot.reserve(end)
-        address, memmove = self.slot.map.address, ctypes.memmove
-        with ignoring_subclasses():
-            for start, copies in (address, self._large), (address + small_start, self._small):
-                for offset, tensor, nbytes in copies:
-                    memmove(start + offset, tensor.data_ptr(), nbytes)
-        target = memoryview(self.slot.map.window()).cast("B")
-        pickles = (pickle_start, memoryview(places)), (end - stream.tell(), stream.getbuffer())
-        for offset, data in (*self._arrays, *pickles):
-            target[offset : offset + data.nbytes] = data
-        self._small, self._large, self._layouts = [], [], {}
-        return small_start, pickle_start, end
+    def _write(self, pickled: memoryview) -> Package:
+        tensors, by_torch = self._pickler.tensors, self._pickler.by_torch
+        dtypes = list(map(_dtype, tensors))
+        views: list[View] = []
+        if by_torch or not _are_simple(tensors, dtypes):
+            views = _simplify(tensors, by_torch)
+            dtypes = list(map(_dtype, tensors))
+        if all(map(Tensor.is_contiguous, tensors)):
+            sizes = list(map(_nbytes, tensors))
+        else:
+            tensors = list(map(_compact, tensors))
+            sizes = [span(tensor) * tensor.element_size() for tensor in tensors]
 
-    def reduce_tensor(self, tensor: Tensor) -> Any:
-        """Reduce a tensor's data, or return NotImplemented to leave it to torch."""
-        if (
-            tensor.layout is not torch.strided
-            or not tensor.is_cpu
-            or tensor.is_nested
-            or tensor.is_quantized
-            or (has_names and has_names(tensor))
-        ):
-            return NotImplemented
-        nbytes = tensor.nbytes
-        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-            tensor = tensor.resolve_conj().resolve_neg()
-            if span(tensor) > 2 * tensor.numel():  # do not drag a large base along
-                tensor = tensor.clone()
-            nbytes = span(tensor) * tensor.element_size()
-        layout = tensor.dtype, tuple(tensor.shape), tensor.stride(), nbytes
-        layout = self._layouts.setdefault(layout, layout)  # pickle writes a repeated object once
-        if nbytes < LARGE_BYTES:
-            offset = self.small_size
-            self.small_size = (offset + nbytes + 15) & -16
-            self._small.append((offset, tensor, nbytes))
-            return small_tensor, (layout, offset)
-        for mapping, offset, length in self._stacked:
-            if 0 <= (inside := tensor.data_ptr() - mapping.address - offset) < length:
-                self.stacked_bytes_sent += nbytes
-                return large_tensor, (layout, offset + inside)
-        if nbytes >= _SHARED_BYTES and tensor.is_shared():  # type: ignore[no-untyped-call]
-            return NotImplemented
-        offset = self._claim(nbytes)
-        self._large.append((offset, tensor, nbytes))
-        return large_tensor, (layout, offset)
+        # From here on, arrays follow the tensors in each list.
+        arrays = list(map(_writable, self._pickler.arrays))
+        addresses = [*map(Tensor.data_ptr, tensors), *map(ctypes.addressof, arrays)]
+        small, large, in_slots = [*sizes, *map(len, arrays)], {}, {}
+        for position, nbytes in enumerate(small) if small and max(small) >= LARGE_BYTES else ():
+            if nbytes >= LARGE_BYTES and (slot := self._slot_with(addresses[position], nbytes)):
+                small[position], large[slot.number], in_slots[position] = 0, nbytes, ~slot.number
+        *offsets, batch_start = accumulate([(nbytes + 15) & -16 for nbytes in small], initial=0)
+        places = offsets.copy()
+        for position, place in in_slots.items():
+            places[position] = place
 
-    def reduce_special_tensor(self, tensor: Tensor) -> Any:
-        """Reduce one that has a class, attributes or `requires_grad` as well."""
-        cls = type(tensor)
-        if not _pickles_as_a_tensor(cls):
-            return NotImplemented
-        with ignoring_subclasses():
-            requires_grad = tensor.requires_grad
-            # Torch refuses a tensor that has a graph, and says why.
-            data = self.reduce_tensor(tensor) if tensor.is_leaf else NotImplemented
-        if data is NotImplemented:
-            return NotImplemented
-        attributes = state_of(cls).read(tensor) or None
-        return wrapped_tensor, (cls, requires_grad, *data), attributes, None, None, set_attributes
+        table = Table(
+            dtypes,
+            list(map(tuple, map(_shape, tensors))),
+            list(map(Tensor.stride, tensors)),
+            sizes,
+            places[: len(tensors)],
+            views,
+            list(zip(places[len(tensors) :], map(len, arrays), strict=True)),
+        )
+        pickled_table = pickle.dumps(tuple(table))
+        table_start = batch_start + len(pickled)
+        end = table_start + len(pickled_table)
+        bundle, target = self._bundle(end, has_tensors=batch_start > 0)
+        starts = map(ctypes.addressof(target).__add__, offsets)
+        deque(map(ctypes.memmove, starts, addresses, small), 0)
+        data = memoryview(target).cast("B")
+        data[batch_start:table_start], data[table_start:end] = pickled, pickled_table
+        news = self._pool.send(large | {bundle: end} if type(bundle) is int else large)
+        return Package(bundle, batch_start, table_start, end, large, *news, by_torch)
 
-    def _place_array(self, buffer: pickle.PickleBuffer) -> bool:
-        data = buffer.raw()
-        if data.nbytes < LARGE_BYTES:
-            return True  # stays inside the pickle
-        self._arrays.append((self._claim(data.nbytes), data))
-        return False
+    def _slot_with(self, address: int, nbytes: int) -> Slot | None:
+        slot = self._allocated.pop(address, None)
+        if slot is None and (slot := self._pool.take(nbytes)) is not None:
+            ctypes.memmove(slot.map.address, address, nbytes)
+        return slot
 
-    def _claim(self, nbytes: int) -> int:
-        offset = self.large_end
-        self.large_end = align(offset + nbytes, PAGE)
-        return offset
+    def _bundle(
+        self, nbytes: int, has_tensors: bool
+    ) -> tuple[int | bytearray, ctypes.Array[ctypes.c_char]]:
+        """What the package says of the bundle, and a buffer over it."""
+        if nbytes <= _INLINE_BYTES and (self._inline_tensors or not has_tensors):
+            inline = bytearray(nbytes)
+            return inline, (ctypes.c_char * nbytes).from_buffer(inline)
+        slot = self._pool.take(nbytes, must=True)
+        assert slot is not None
+        return slot.number, slot.map.window()
 
 
-class _Pickler(pickle.Pickler):
-    writer: Writer
-
-    def reducer_override(self, obj: Any) -> Any:
-        cls = type(obj)
-        if cls is Tensor and not (obj.__dict__ or obj.requires_grad):
-            return self.writer.reduce_tensor(obj)
-        if issubclass(cls, Tensor):
-            return self.writer.reduce_special_tensor(obj)
-        if cls is torch.TypedStorage or cls is torch.UntypedStorage:
-            self.writer.needs_worker = True
-        elif cls.__name__ == "ndarray" and "numpy" in sys.modules and not obj.flags.writeable:
-            return obj.copy(order="K").__reduce_ex__(5)  # torch's transport makes it writable too
-        return NotImplemented
+def is_a_few_plain_values(batch: Any) -> bool:
+    """Such as a list of strings, which is fastest to send as it is."""
+    items = batch if type(batch) in (list, tuple) else (batch,)
+    return len(items) <= 256 and SCALARS.issuperset(map(type, items))
 
 
-@lru_cache(maxsize=1024)
-def _pickles_as_a_tensor(cls: type[Tensor]) -> bool:
-    hooks = "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__"
-    return cls is torch.nn.Parameter or (
-        not is_wrapper_subclass(cls) and all(getattr(cls, h) is getattr(Tensor, h) for h in hooks)
+def _are_simple(tensors: list[Tensor], dtypes: list[torch.dtype]) -> bool:
+    """Whether each is just the bytes of a private storage that no other one uses."""
+    storages = list(map(Tensor.untyped_storage, tensors))
+    return (
+        all(map(_is_cpu, tensors))
+        and len(set(map(id, storages))) == len(storages)
+        and not any(map(UntypedStorage.is_shared, storages))
+        and _QUANTIZED.isdisjoint(dtypes)
+        and not any(map(Tensor.is_conj, tensors))
+        and not any(map(Tensor.is_neg, tensors))
+        and not (has_names and any(map(has_names, tensors)))
     )
+
+
+def _simplify(tensors: list[Tensor], by_torch: dict[int, Any]) -> list[View]:
+    """Make `tensors` simple, in place. What cannot be goes to `by_torch`, or becomes a view."""
+    sharing: defaultdict[int, dict[int, Tensor]] = defaultdict(dict)
+    for position, tensor in enumerate(tensors):
+        if tensor.is_conj() or tensor.is_neg():
+            tensor = tensors[position] = tensor.resolve_conj().resolve_neg()
+        if position not in by_torch:
+            sharing[id(tensor.untyped_storage())][position] = tensor
+    going_by_torch = set(map(id, by_torch.values()))
+    views = []
+    for identity, members in sharing.items():
+        found = list(stretches(members)) if len(members) > 1 else []
+        shared = [stretch for stretch in found if len(stretch.members) > 1]
+        if (
+            identity in going_by_torch
+            or any(map(_needs_torch, members.values()))
+            or not all(stretch.is_worth_copying for stretch in shared)
+        ):
+            by_torch.update(members)
+            continue
+        for stretch in shared:
+            for start, _, _, position in stretch.members:
+                view = members[position]
+                layout = view.dtype, tuple(view.shape), view.stride()
+                offset = (start - stretch.start) // view.element_size()
+                views.append(View(position, len(tensors), *layout, offset))
+            base = NOTHING.new_empty(0)
+            nbytes = stretch.end - stretch.start
+            tensors.append(base.set_(view.untyped_storage(), stretch.start, (nbytes,), (1,)))
+    for position in (*by_torch, *(view.position for view in views)):
+        tensors[position] = NOTHING
+    return views
+
+
+def _needs_torch(tensor: Tensor) -> bool:
+    # Memory that is shared already stays shared, so that a write to the batch reaches its owner.
+    return (
+        not tensor.is_cpu
+        or tensor.is_quantized
+        or tensor.untyped_storage().is_shared()
+        or bool(has_names and has_names(tensor))
+    )
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """A slice must not drag a large base along."""
+    return tensor.clone() if span(tensor) > 2 * tensor.numel() else tensor
+
+
+def _writable(data: memoryview) -> ctypes.Array[ctypes.c_char]:
+    """`data` as something that has an address."""
+    kind = ctypes.c_char * len(data)
+    return kind.from_buffer_copy(data) if data.readonly else kind.from_buffer(data)

@@ -1,0 +1,86 @@
+"""What the main process and a worker tell each other. A worker answers its tasks in order.
+
+Two messages are sent for every batch, so they are plain tuples, which pickle several times faster:
+
+- A task is the epoch, the position in it of the first sample, and the indices.
+- An answer is the fields of `pool.Answer` that follow `worker`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Final, NamedTuple, Protocol, TypeAlias, runtime_checkable
+
+from .seeding import Seeding
+
+# A worker's shared `activity` is the offset in the batch of the sample being read, or one of these.
+IDLE: Final = -1
+READING: Final = -2  # the whole batch at once
+COLLATING: Final = -3
+SENDING: Final = -4
+
+# The kinds of answer.
+PACKAGE: Final = 0
+PLAIN: Final = 1  # the batch itself
+FAILURE: Final = 2
+END: Final = 3  # of this worker's share of an iterable dataset
+
+
+# A batch's seconds in the dataset, in collation and on its slowest sample, and that sample's offset
+# in the batch or, for an iterable dataset, in the worker's stream.
+Timing: TypeAlias = tuple[float, float, float, int]
+NO_TIME: Final[Timing] = 0.0, 0.0, 0.0, 0
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class Job(NamedTuple):
+    """All that stays the same while a set of workers lives."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    worker_init_fn: Callable[[int], None] | None
+    is_iterable: bool
+    batches: bool  # whether a task is a list of samples, or just one
+    batch_size: int | None
+    drop_last: bool
+    workers: int
+    base_seed: int
+    seeding: Seeding | None
+    snapshot_every: int  # batches between snapshots of the dataset's state; 0 for none
+    rank: int
+    world_size: int
+
+
+class Progress(NamedTuple):
+    """How to bring a fresh copy of the dataset to where one worker's is."""
+
+    snapshot: bytes | None = None  # a pickled `Snapshot`
+    reads: tuple[int, ...] = (0,)  # batches read since then, in each pass
+
+    def after_read(self, snapshot: bytes | None) -> Progress:
+        if snapshot is not None:
+            return Progress(snapshot)
+        return Progress(self.snapshot, (*self.reads[:-1], self.reads[-1] + 1))
+
+    def in_next_pass(self, finished: bool) -> Progress:
+        # A finished pass made one more read, which ran what the dataset does after its last sample.
+        return Progress(self.snapshot, (*self.reads[:-1], self.reads[-1] + finished, 0))
+
+
+class Snapshot(NamedTuple):
+    dataset: Any
+    iterator: Any
+    samples: int
+
+
+class Begin(NamedTuple):
+    """Start a pass."""
+
+    epoch: int
+    shared_seed: int | None  # for DataPipes, the same on every worker and rank
+    resume: Progress | None

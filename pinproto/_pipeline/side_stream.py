@@ -1,3 +1,0 @@
-"""The name that the old loader imports."""
-
-from .uploader import Uploader as Uploader
