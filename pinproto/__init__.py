@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from . import extend as extend
 from . import fields as fields
 from ._loader.loader import DataLoader
+from ._loader.stateful import StatefulDataLoader
 from ._loader.stats import SlowSample, Stats
 from ._ops.batching.collate import collate
 from ._ops.describe import Part, Report, describe
@@ -24,6 +25,7 @@ __all__ = [
     "Part",
     "Report",
     "SlowSample",
+    "StatefulDataLoader",
     "Stats",
     "SupportsCollate",
     "SupportsPinMemory",

@@ -1,0 +1,245 @@
+"""`StatefulDataLoader`: a loader that can stop after any batch and go on from there."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sized
+from multiprocessing.context import BaseContext
+from typing import Any, TypeVar
+
+import torch
+from torch.utils import data
+
+from .._compat.loading import index_sampler
+from .._devices import DeviceLike
+from .._ops.move import pin_memory as pin_batch
+from .._ops.options import Skip
+from .._pipeline.destination import check_count
+from .._pipeline.stages import PinMemoryMap
+from ..fields import Fields
+from .iterator import LoaderIterator, Owner
+from .loader import DataLoader, ranks
+from .messages import Progress, Stateful
+from .passes import Pass
+from .position import Position
+from .samplers import Samplers
+from .seeding import Seeding, draw_seed
+from .state import Setup, State, decode, encode
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class StatefulDataLoader(DataLoader[T_co]):
+    """A `DataLoader` with `state_dict` and `load_state_dict`. It replaces torchdata's.
+
+    Without `seed`, it draws one from torch's generator when it is first used, and keeps that in
+    its state.
+
+    Args:
+        snapshot_every_n_steps: How many batches a worker reads between calls to an iterable
+            dataset's own `state_dict`. A resume reads those since the last call again, and skips
+            them. With 0 or None it is never called. The other arguments are `DataLoader`'s.
+
+    Example:
+        >>> import pinproto
+        >>> loader = pinproto.StatefulDataLoader(range(6), batch_size=2)
+        >>> next(iter(loader))
+        tensor([0, 1])
+        >>> resumed = pinproto.StatefulDataLoader(range(6), batch_size=2)
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> list(resumed)
+        [tensor([2, 3]), tensor([4, 5])]
+    """
+
+    def __init__(
+        self,
+        dataset: data.Dataset[T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: data.Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: data.Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: BaseContext | str | None = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        snapshot_every_n_steps: int | None = 1,
+        device: DeviceLike | None = None,
+        seed: int | None = None,
+        fields: Fields | None = None,
+        dtype: torch.dtype | None = None,
+        skip: Skip = (),
+        pin_memory_map: PinMemoryMap = pin_batch,
+    ) -> None:
+        if snapshot_every_n_steps is not None:
+            check_count("snapshot_every_n_steps", snapshot_every_n_steps, 0)
+        self.snapshot_every_n_steps = snapshot_every_n_steps
+        self._drawn_seed: int | None = None
+        self._position: Position | None = None  # of the latest pass, or the one that was loaded
+        self._is_loaded = False
+        super().__init__(
+            dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn,
+            pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator,
+            prefetch_factor=prefetch_factor, persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device, in_order=in_order, device=device, seed=seed,
+            fields=fields, dtype=dtype, skip=skip, pin_memory_map=pin_memory_map,
+        )  # fmt: skip
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state just after the last batch that was delivered.
+
+        Returns:
+            A small dict, which `torch.load(weights_only=True)` opens if it opens the states of
+            the dataset and the sampler. After a finished pass, it stands for the start of the next.
+        """
+        return self._state_at(self._position)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a state.
+
+        Args:
+            state_dict: What `state_dict` returned.
+
+        Raises:
+            ValueError: If the state does not fit this loader, which then stays as it was.
+        """
+        if isinstance(state_dict, Mapping) and not state_dict:
+            return  # as in torchdata, it stands for a loader that has not started
+        state, samplers = decode(state_dict), Samplers(index_sampler(self))
+        self._check(state, samplers)
+        position, epochs = state.position, self._epochs
+        if state.rank != ranks()[0]:  # Lightning gives every rank the state of rank 0
+            position.checksum = None
+        position.workers = position.workers or self._fresh_workers()
+        if isinstance(last := self._iterator, LoaderIterator):
+            last.close()  # the workers hold the seed, and datasets that have moved on
+        self._iterator = None
+        epochs.restore(position.epoch, position.sampler_epoch, state.user_sets_sampler, samplers)
+        self._drawn_seed, self._position, self._is_loaded = state.seed, position, True
+
+    @property
+    def _snapshot_every(self) -> int:  # type: ignore[override]
+        return self.snapshot_every_n_steps or sys.maxsize
+
+    def _state_at(self, position: Position | None) -> dict[str, Any]:
+        samplers = Samplers(index_sampler(self))
+        seeding = self._seeding(samplers)
+        if position is None or position.is_finished:
+            self._epochs.notice(samplers)
+            position = self._following(position, self._epochs.upcoming)
+            position.sampler_epoch = samplers.epoch
+            if not samplers.is_predictable:
+                position.generators = [generator.get_state() for generator in samplers.generators]
+        by_user = self._epochs.user_sets_sampler
+        return encode(State(self._setup(samplers), seeding.seed, position, by_user, seeding.rank))
+
+    def _following(self, last: Position | None, epoch: int) -> Position:
+        """The start of the pass after `last`."""
+        position = Position(epoch, workers=self._fresh_workers())
+        if last is None:
+            return position
+        if last.is_finished and last.sampler_state is not None:
+            position.sampler_state, position.sampler_is_behind = last.sampler_state, True
+        lives_on = self.persistent_workers or not self.num_workers
+        if lives_on and isinstance(self.dataset, Stateful):
+            is_iterable = isinstance(self.dataset, data.IterableDataset)
+            position.workers = [
+                progress.in_next_pass(last.is_finished) if is_iterable else progress
+                for progress in last.workers
+            ]
+        return position
+
+    def _position_for(self, epoch: int) -> tuple[Position, bool]:
+        last, resumes = self._position, self._is_loaded
+        if last is not None and resumes and (last.epoch == epoch or not last.has_started):
+            # A copy, so that the loaded one is still there if the pass fails to start.
+            copies = {"ahead": dict(last.ahead), "workers": list(last.workers)}
+            return dataclasses.replace(last, epoch=epoch, **copies), True  # type: ignore[arg-type]
+        position = self._following(None if resumes else last, epoch)
+        position.sampler_state, position.sampler_is_behind = None, False  # the sampler is there
+        return position, False
+
+    def _start_pass(self, owner: Owner | None) -> LoaderIterator:
+        upcoming = self._epochs.upcoming
+        try:
+            return super()._start_pass(owner)
+        except BaseException:
+            self._epochs.upcoming = upcoming
+            raise
+
+    def _iterator_over(self, owner: Owner, samplers: Samplers, new: Pass) -> LoaderIterator:
+        self._position, self._is_loaded = new.position, False
+        return _StatefulIterator(owner, samplers.outer, self, new.position)
+
+    def _seeding(self, samplers: Samplers) -> Seeding:
+        if self.seed is None and self._drawn_seed is None:
+            # A predictable sampler's generator is not used otherwise, but must still decide.
+            generators = samplers.generators if samplers.is_predictable else []
+            self._drawn_seed = draw_seed(next(iter(generators), self.generator))
+        is_explicit = self.seed is not None
+        return Seeding(
+            (self.seed if is_explicit else self._drawn_seed) or 0, ranks()[0], is_explicit
+        )
+
+    def _fresh_workers(self) -> list[Progress]:
+        return [Progress()] * max(1, self.num_workers)
+
+    def _setup(self, samplers: Samplers) -> Setup:
+        is_iterable = isinstance(self.dataset, data.IterableDataset)
+        return Setup(
+            is_iterable,
+            _length(self.dataset),
+            getattr(self.batch_sampler, "batch_size", None),
+            getattr(self.batch_sampler, "drop_last", False),
+            self.seed,
+            # The length of the user's own may depend on the epoch, or be costly.
+            _length(samplers.source) if samplers.is_predictable else None,
+        )
+
+    def _check(self, state: State, samplers: Samplers) -> None:
+        for name, saved, own in zip(Setup._fields, state.setup, self._setup(samplers), strict=True):
+            if saved != own:
+                raise ValueError(
+                    f"the state does not fit this loader: its {name.replace('_', ' ')} is "
+                    f"{saved!r}, and the loader's is {own!r}"
+                )
+        if (copies := len(state.position.workers)) not in (0, max(1, self.num_workers)):
+            raise ValueError(
+                f"the state does not fit this loader: it holds the places of {copies} copies of "
+                f"the dataset, so num_workers cannot change to {self.num_workers}"
+            )
+
+
+class _StatefulIterator(LoaderIterator):
+    def __init__(
+        self,
+        owner: Owner,
+        index_sampler: object,
+        loader: StatefulDataLoader[Any],
+        position: Position | None,
+    ) -> None:
+        super().__init__(owner, index_sampler)
+        # A loader keeps the iterator of its persistent workers, and a cycle would keep both.
+        self._loader = weakref.proxy(loader) if loader.persistent_workers else loader
+        self._position = position
+
+    def state_dict(self) -> dict[str, Any]:
+        """As the loader's, for this pass."""
+        return self._loader._state_at(self._position)
+
+
+def _length(obj: object) -> int | None:
+    try:
+        return len(obj) if isinstance(obj, Sized) else None
+    except (TypeError, NotImplementedError):
+        return None
