@@ -1,9 +1,11 @@
 """Rule 6: batches cross in reused memory, and nothing that the user holds is overwritten."""
 
 import ctypes
+import functools
 import multiprocessing
 import os
 import pickle
+import socket
 import sys
 import time
 import warnings
@@ -20,7 +22,13 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import pinproto
 from pinproto import shared_collate
+from pinproto._loader.channel import Channel, Message
 from pinproto._transport import leases, memory
+from pinproto._transport.collating import collating_into
+from pinproto._transport.leases import Sender
+from pinproto._transport.reader import Parcel
+from pinproto._transport.slots import ON_DEMAND
+from pinproto._transport.writer import Writer
 
 from .strategies import batches
 from .support import (
@@ -420,7 +428,7 @@ def test_what_cannot_be_pickled_is_an_error_not_a_hang(make, message, crossing):
     loader = iter(crossing(2, lambda index: numbered(1) if index else make()))
     with pytest.raises(Exception, match=message):
         next(loader)
-    assert is_numbered(next(loader), 1)
+    assert is_numbered(next(loader), 1) and not list(loader)
 
 
 def test_256_descriptors_and_1000_tensors_a_batch():
@@ -468,3 +476,25 @@ def test_a_slow_consumer_does_not_make_slots_pile_up(crossing):
     for index, batch in enumerate(crossing(15, numbered)):
         time.sleep(0.01)
         assert is_numbered(batch, index) and len(slots()) <= 4
+
+
+@pytest.mark.parametrize(
+    "collate_fn",
+    [
+        default_collate,
+        pinproto.collate,
+        functools.partial(pinproto.collate, fields={"x": pinproto.fields.Pad()}),
+    ],
+)
+def test_a_large_result_is_made_in_its_slot(collate_fn):
+    writer = Writer(ON_DEMAND)
+    writer.start()
+    batch = collating_into(writer, collate_fn)([{"x": torch.ones(99_000)}] * 2)
+    channels = [Channel(end) for end in socket.socketpair()]
+    channels[0].send(writer.write(batch, Message))
+    while not channels[1].frames:
+        channels[1].read()
+    received = Parcel(Sender(), channels[1].take()).open()
+    channels[0].close(), channels[1].close()
+    batch["x"].neg_()
+    assert received["x"].shape == (2, 99_000) and received["x"].eq(-1).all()

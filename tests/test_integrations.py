@@ -17,6 +17,7 @@ from .support import GPU, Generated, run, slots
 class Batch(pinproto.Movable):
     def __init__(self, samples):
         self.ids, self.extra = torch.tensor(samples), {"x": [torch.ones(len(samples), 1)]}
+        self.large = torch.ones(100_000)  # so that the hand-off needs a slot
 
 
 def loader(**options):

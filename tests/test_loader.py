@@ -1,6 +1,7 @@
 """`pinproto.DataLoader` yields what torch's does, wherever it is asked to."""
 
 import copy
+import dataclasses
 import gc
 import inspect
 import multiprocessing
@@ -642,3 +643,22 @@ def test_a_worker_reuses_its_memory_unless_the_user_tuned_the_allocator(has_own_
     """
     env = {"MALLOC_MMAP_THRESHOLD_": "65536"} if has_own_setting else {}
     assert (int(run_python(code, cuda=False, env=env).stdout) > 4000) == has_own_setting
+
+
+@dataclasses.dataclass
+class Utterance:
+    wave: torch.Tensor
+    speaker: torch.Tensor
+    text: str
+
+
+@pytest.mark.parametrize("device", [None, GPU])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_default_collate_takes_the_loaders_fields(workers, device):
+    rows = [Utterance(torch.rand(30_000 + n), torch.tensor(n), str(n)) for n in range(8)]
+    fields = {"wave": pinproto.fields.Pad(-1), "speaker": pinproto.fields.Host()}
+    loader = pinproto.DataLoader(rows, 4, num_workers=workers, fields=fields, device=device)
+    for batch, start in zip(loader, (0, 4), strict=True):
+        assert batch.wave.device.type == (device or "cpu") and batch.speaker.is_cpu
+        expected = pinproto.collate(rows[start : start + 4], fields)
+        assert_same_batch(pinproto.to(batch, "cpu"), expected)

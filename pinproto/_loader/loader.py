@@ -14,6 +14,7 @@ from torch.utils import data
 
 from .._compat.loading import gpu_in_use, index_sampler, reported_length
 from .._devices import DeviceLike, pin_target
+from .._ops.batching.collate import Collator, collate
 from .._ops.move import pin_memory as pin_batch
 from .._ops.options import Skip, skipped_names
 from .._pipeline.destination import Destination, check_map
@@ -43,8 +44,8 @@ T_co = TypeVar("T_co", covariant=True)
 class DataLoader(data.DataLoader[T_co]):
     """`torch.utils.data.DataLoader`, with a faster way from the workers to the device.
 
-    It takes all of torch's arguments. Without `seed`, it makes the same batches and the same
-    random draws as torch's does.
+    It takes all of torch's arguments. Without `seed`, it reads the same samples and makes the same
+    random draws as torch's does. The default `collate_fn` is `pinproto.collate`.
 
     Args:
         device: Where batches arrive. For CUDA they are uploaded ahead on a side stream. For any
@@ -103,6 +104,10 @@ class DataLoader(data.DataLoader[T_co]):
         self._epochs, self._recorder = Epochs(), Recorder()
         if (destination := self._destination()) and destination.device.type == "cuda":
             pin_memory = True  # for accelerate, which builds a stock loader from our attributes
+        collator = Collator(fields)
+        has_batches = batch_size is not None or batch_sampler is not None
+        if collate_fn is collate or (collate_fn is None and has_batches):
+            collate_fn = collator if fields else collate
         if prefetch_factor is None and num_workers > 0:
             prefetch_factor = DefaultFactor(2)
         super().__init__(
@@ -215,7 +220,8 @@ class DataLoader(data.DataLoader[T_co]):
             base_seed = draw_seed(self.generator)
         if self.num_workers:
             batches = iter(samplers.outer)
-            shared_seed = self._shared_seed()
+            again = self._shared_seed()  # which new workers of torch's never get
+            shared_seed = shared_seed if is_new else again
         return Pass(
             0, Order(0, batches), shared_seed, None, False, reported_length(self)
         ), base_seed

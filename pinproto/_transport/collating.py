@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,18 @@ from torch.utils.data import default_collate
 
 from .._compat.loading import collate_with, stock_stack
 from .._compat.tensors import is_wrapper_subclass
+from .._ops.batching.collate import Collator, collate
 from .writer import Writer
 
 
 def collating_into(writer: Writer, collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """A function with the results of `collate_fn`, for the worker that owns `writer`."""
+    if collate_fn is collate:
+        collate_fn = Collator()
+    elif type(collate_fn) is partial and collate_fn.func is collate and not collate_fn.args:
+        collate_fn = Collator(**collate_fn.keywords)
+    if type(collate_fn) is Collator:
+        return collate_fn.with_allocator(writer.empty)
     return _DefaultCollate(writer) if collate_fn is default_collate else collate_fn
 
 
