@@ -25,7 +25,7 @@ from ._tree.flatten import Flat
 from ._tree.handlers import OPAQUE
 from ._tree.paths import path_step
 from ._tree.registry import REGISTRY
-from ._tree.search import NEVER_DATA, contents, holds_data
+from ._tree.search import NEVER_DATA, SCALARS, contents, holds_data
 from ._tree.tensors import plain_data
 
 __all__ = ["check_container"]
@@ -325,7 +325,10 @@ def _same_value(old: Any, new: Any) -> bool:
     cls = type(old)
     if old is new or cls is not type(new):
         return old is new
-    has_parts = not issubclass(cls, (*NEVER_DATA, Set)) and next(contents(old), None) is not None
+    if issubclass(cls, Set):  # tensors have no order in it, and no equal on another device
+        values = [{v for v in members if type(v) in SCALARS} for members in (old, new)]
+        return len(old) == len(new) and values[0] == values[1]
+    has_parts = not issubclass(cls, NEVER_DATA) and next(contents(old), None) is not None
     if has_parts or _compares_by_identity(cls) or callable(old) or issubclass(cls, Tensor):
         return not issubclass(cls, Enum) and old is not _MISSING
     equal: Any = getattr(old, "shape", None) == getattr(new, "shape", None) and old == new
