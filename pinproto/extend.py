@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 from ._tree.attributes import state_of, unshared
 from ._tree.handlers import DATA, Inner, Layout, RecordOnly
 from ._tree.registration import Collate, Concat, Join, Select, Size, Split
-from ._tree.tensors import keep_attributes, plain_data, with_class_of
+from ._tree.tensors import added_attributes, keep_attributes, plain_data, with_class_of
 
 __all__ = [
     "DATA",
@@ -33,6 +33,7 @@ __all__ = [
     "Select",
     "Size",
     "Split",
+    "added_attributes",
     "attributes",
     "copy_with",
     "keep_attributes",

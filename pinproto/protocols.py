@@ -1,11 +1,15 @@
-"""The methods that a container's author is asked to write."""
+"""The methods that a container's author is asked to write, and the types of common arguments."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, Protocol, Self, runtime_checkable
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, Protocol, Self, TypeAlias, runtime_checkable
 
 import torch
+
+from ._devices import DeviceLike as DeviceLike
+
+Skip: TypeAlias = str | Iterable[Hashable]
 
 
 @runtime_checkable

@@ -313,3 +313,8 @@ def test_a_cached_hash_is_not_carried_over():
 
     hash(key := Key(X))
     assert hash(moved := pinproto.to(key, "meta")) == hash(Key(moved.x))
+
+
+def test_the_arguments_of_a_partial_move():
+    moved = pinproto.to(functools.partial(torch.add, X, other=X), "meta")
+    assert moved().is_meta

@@ -25,10 +25,8 @@ class Intercepting(torch.Tensor):
             return func(*args, **kwargs or {})
 
 
-def annotated(tensor, mask=True):
-    tensor.unit = "m"
-    if mask:
-        tensor.mask = torch.ones(2)
+def annotated(tensor):
+    tensor.unit, tensor.mask = "m", torch.ones(2)
     return tensor
 
 
@@ -47,7 +45,13 @@ def test_class_and_attributes_survive(cls):
 
 
 def test_a_wrapper_subclass():
-    check_container([annotated(TwoTensor(torch.rand(2), torch.rand(2)), mask=False)])
+    check_container([annotated(TwoTensor(torch.rand(2), torch.rand(2)))])
+
+
+def test_a_tensor_in_an_attribute_of_a_jagged_tensor_moves():
+    jagged = annotated(nested_tensor_from_jagged(torch.rand(5), OFFSETS))
+    moved = pinproto.to(jagged, "meta")
+    assert moved.mask.is_meta and moved.unit == "m" and jagged.mask.is_cpu
 
 
 @pytest.mark.gpu

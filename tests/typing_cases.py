@@ -10,6 +10,7 @@ from torchvision.tv_tensors import BoundingBoxes
 
 import pinproto
 from pinproto import SupportsPinMemory, SupportsTo
+from pinproto.fields import KeepDtype
 
 
 class Right:
@@ -52,6 +53,11 @@ def uses(batch: dict[str, BoundingBoxes], features: KeyedJaggedTensor) -> None:
     assert_type(pinproto.to(batch, "cuda")["boxes"].canvas_size, tuple[int, int])
     assert_type(pinproto.pin_memory(features).lengths(), torch.Tensor)
     assert_type(pinproto.to(Registered(), 0), Registered)
+    assert_type(pinproto.map_tensors(torch.clone, features), KeyedJaggedTensor)
+    assert_type(pinproto.tensors(batch), list[torch.Tensor])
+    fields = {"boxes": KeepDtype()}
+    pinproto.to(batch, "cuda", fields=fields)
+    pinproto.to(batch, "cuda", fields={"boxes": KeepDtype})  # rejected
     assert_type(Inherits().to("cuda"), Inherits)
     assert_type(iter(pinproto.prefetch([features], "cuda")), Iterator[KeyedJaggedTensor])
     assert_type(next(pinproto.nodes.PinMemory(IterableWrapper([features]))), KeyedJaggedTensor)

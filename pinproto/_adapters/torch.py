@@ -9,12 +9,22 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .. import register
 from .._compat.jagged import JAGGED_CLASS, jagged_like, jagged_values
-from ..extend import DATA, Inner, Layout, attributes, keep_attributes, set_attributes
+from ..extend import (
+    DATA,
+    Inner,
+    Layout,
+    added_attributes,
+    attributes,
+    keep_attributes,
+    set_attributes,
+)
 from . import distributions, flex_attention
 
 _PACKED = [Inner(name, f".{name}") for name in ("data", "sorted_indices", "unsorted_indices")]
 _SIZES = Inner("batch_sizes", ".batch_sizes")
-_JAGGED = [Inner(name, f".{name}()") for name in ("values", "offsets", "lengths")]
+_JAGGED = _VALUES, _OFFSETS, _LENGTHS = [
+    Inner(name, f".{name}()") for name in ("values", "offsets", "lengths")
+]
 _LOCAL = Inner("local", ".to_local()")
 
 
@@ -40,23 +50,26 @@ def _join_packed(obj: PackedSequence, parts: dict[Any, Any]) -> PackedSequence:
 
 
 def _split_jagged(obj: Any) -> dict[Any, Any]:
-    return dict(zip(_JAGGED, (jagged_values(obj), obj.offsets(), obj.lengths()), strict=True))
+    pieces = {_VALUES: jagged_values(obj), _OFFSETS: obj.offsets(), _LENGTHS: obj.lengths()}
+    return pieces | added_attributes(obj)
 
 
 def _join_jagged(obj: Any, parts: dict[Any, Any]) -> Any:
-    return keep_attributes(obj, jagged_like(obj, *parts.values()))
+    return keep_attributes(obj, jagged_like(obj, *map(parts.pop, _JAGGED)), parts)
 
 
 def _split_distributed(obj: Any) -> dict[Any, Any]:
     # Only its own `to` keeps a DTensor in the autograd graph.
-    return {DATA: obj} if obj.requires_grad else {_LOCAL: obj.to_local()}
+    data = {DATA: obj} if obj.requires_grad else {_LOCAL: obj.to_local()}
+    return data | added_attributes(obj)
 
 
 def _join_distributed(obj: Any, parts: dict[Any, Any]) -> Any:
     if DATA in parts:
-        return keep_attributes(obj, parts[DATA])
+        data = parts.pop(DATA)
+        return keep_attributes(obj, obj.clone() if data is obj else data, parts)
     # `from_local` would move the data back to the mesh's device type.
-    local, spec = parts[_LOCAL], obj._spec
+    local, spec = parts.pop(_LOCAL), obj._spec
     if local.dtype != obj.dtype:
         spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
-    return keep_attributes(obj, type(obj)(local, spec, requires_grad=False))
+    return keep_attributes(obj, type(obj)(local, spec, requires_grad=False), parts)

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
 from .._tree.flatten import Flat
 from .._tree.selectors import Scope
 from ..fields import Fields
-
-Skip: TypeAlias = str | Iterable[Hashable]
+from ..protocols import Skip as Skip
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 from collections import ChainMap, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence, Set
+from functools import partial
 from types import MethodType, SimpleNamespace
 from typing import Any
 
@@ -37,6 +38,8 @@ def structure_handler(cls: type) -> Container | None:
         return by_attributes(cls, "pydantic model", is_store=lambda name, _: name.endswith("__"))
     if issubclass(cls, SimpleNamespace):
         return by_attributes(cls, "namespace")
+    if cls is partial:
+        return Container("partial", _split_partial, _join_partial)
     if issubclass(cls, ChainMap):
         return _chain_map_handler(cls)
     is_collection = issubclass(cls, Mapping | Sequence | Set)
@@ -52,6 +55,16 @@ def structure_handler(cls: type) -> Container | None:
         split = dict if issubclass(cls, Mapping) else list
         return Container(label, split, lambda obj, parts: type(obj)(parts), by_attribute=False)
     return None
+
+
+def _split_partial(obj: partial[Any]) -> Parts:
+    return {"args": obj.args, "keywords": obj.keywords, **vars(obj)}
+
+
+def _join_partial(obj: partial[Any], parts: dict[Any, Any]) -> partial[Any]:
+    new = partial(obj.func, *parts.pop("args"), **parts.pop("keywords"))
+    vars(new).update(parts)
+    return new
 
 
 def _holds_items(name: str, value: Any) -> bool:

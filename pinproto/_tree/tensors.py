@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -41,9 +42,14 @@ def as_users_see_it(cls: type[Tensor], handler: Container) -> Container:
         return {**parts, DATA: obj} if isinstance(parts, dict) and DATA in parts else parts
 
     def join(obj: Tensor, parts: dict[Any, Any]) -> Any:
-        if DATA in parts:
-            parts[DATA] = plain_data(parts[DATA])
-        return handler.join(obj, parts)
+        data = parts.get(DATA)
+        if data is None or type(data) is Tensor:
+            return handler.join(obj, parts)
+        if type(data) is not cls:
+            return data
+        # The function may have set attributes, as resizing boxes sets their canvas size.
+        new = handler.join(obj, parts | {DATA: plain_data(data)})
+        return state_of(cls).write(new, _changed_attributes(obj, data))
 
     return dataclasses.replace(handler, split=split, join=join)
 
@@ -80,12 +86,24 @@ def with_class_of(source: Tensor, data: Tensor) -> Tensor:
     return data.as_subclass(cls) if data.requires_grad else make_subclass(cls, data, False)
 
 
-def keep_attributes(source: Tensor, new: Tensor) -> Any:
-    """Give `new` those attributes of `source` that it lacks."""
+def keep_attributes(source: Tensor, new: Tensor, moved: Mapping[str, Any] | None = None) -> Any:
+    """Give `new` those attributes of `source` that it lacks. Those in `moved` take that value."""
     if type(new) is not type(source):
         return new
     state = state_of(type(source))
-    return state.write(new, state.read(source) | state.read(new))
+    if not moved:
+        return state.write(new, state.read(source) | state.read(new))
+    return state.write(new, {**state.read(source), **moved, **_changed_attributes(source, new)})
+
+
+def added_attributes(wrapper: Tensor) -> dict[str, Any]:
+    """The public attributes of a wrapper subclass, but for the inner tensors that it names."""
+    added = {name: value for name, value in vars(wrapper).items() if name[0] != "_"}
+    flatten = getattr(wrapper, "__tensor_flatten__", None)
+    if not added or flatten is None:  # with no names, any of them may be its data
+        return {}
+    inner = flatten()[0]
+    return {name: value for name, value in added.items() if name not in inner}
 
 
 def _itself_and_attributes(obj: Tensor) -> dict[Any, Any]:
@@ -95,17 +113,20 @@ def _itself_and_attributes(obj: Tensor) -> dict[Any, Any]:
 def _restored(obj: Tensor, parts: dict[Any, Any]) -> Any:
     data = parts.pop(DATA)
     if is_wrapper_subclass(type(obj)):
-        return keep_attributes(obj, data)
+        return keep_attributes(obj, obj.clone() if data is obj else data, parts)
     if data is obj:  # only its attributes moved
         return state_of(type(obj)).write(obj.as_subclass(type(obj)), parts)
     new = with_class_of(obj, data)
     if type(new) is not type(obj):
         return new
     # An attribute that the class handed on untouched takes its moved value.
-    state = state_of(type(obj))
-    old = state.read(obj)
-    changed = {k: v for k, v in state.read(new).items() if k not in old or v is not old[k]}
-    return state.write(new, parts | changed)
+    return state_of(type(obj)).write(new, parts | _changed_attributes(obj, new))
+
+
+def _changed_attributes(source: Tensor, new: Tensor) -> dict[str, Any]:
+    state = state_of(type(source))
+    old = state.read(source)
+    return {k: v for k, v in state.read(new).items() if k not in old or v is not old[k]}
 
 
 @cache
@@ -116,16 +137,16 @@ def _inner_key(name: str) -> Inner:
 def _inner_tensors(obj: Any) -> dict[Any, Any]:
     names, _ = obj.__tensor_flatten__()
     parts = {_inner_key(name): getattr(obj, name) for name in names}
-    return {key: part for key, part in parts.items() if isinstance(part, Tensor)}
+    return {k: v for k, v in parts.items() if isinstance(v, Tensor)} | added_attributes(obj)
 
 
 def _from_inner_tensors(obj: Any, parts: dict[Any, Any]) -> Any:
     names, context = obj.__tensor_flatten__()
-    inner = {name: parts.get(_inner_key(name), getattr(obj, name)) for name in names}
+    inner = {name: parts.pop(_inner_key(name), getattr(obj, name)) for name in names}
     new = type(obj).__tensor_unflatten__(inner, context, obj.size(), obj.stride())
     if obj.requires_grad:
         new = _SameValues.apply(obj, [new])
-    return keep_attributes(obj, new)
+    return keep_attributes(obj, new, parts)
 
 
 class _SameValues(torch.autograd.Function):
@@ -140,4 +161,6 @@ class _SameValues(torch.autograd.Function):
         return gradient, None
 
 
-_WHOLE = Container("tensor subclass", lambda obj: {DATA: obj}, _restored, is_tensor=True)
+_WHOLE = Container(
+    "tensor subclass", lambda obj: {DATA: obj, **added_attributes(obj)}, _restored, is_tensor=True
+)

@@ -23,7 +23,9 @@ def test_conforms(sharded, conforms):
 @pytest.mark.parametrize("requires_grad", [False, True])
 def test_it_equals_its_own_to(sharded, device, requires_grad):
     sharded.requires_grad_(requires_grad)
-    ours = pinproto.to(pinproto.pin_memory(sharded, device), device, dtype=torch.half)
+    pinned = pinproto.pin_memory(sharded, device)
+    assert device == "meta" or pinned.to_local().is_pinned()
+    ours = pinproto.to(pinned, device, dtype=torch.half)
     own = sharded.to(device, torch.half)
     assert (ours._spec, ours.device, ours.dtype) == (own._spec, own.device, own.dtype)
     assert (ours.grad_fn is not None) == requires_grad

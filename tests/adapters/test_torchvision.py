@@ -48,3 +48,12 @@ def test_pinning_keeps_what_the_stock_loader_strips():
     assert not hasattr(stock, "camera")
     assert (type(stock) is torch.Tensor) == torchvision.__version__.startswith("0.21")
     assert ours.is_pinned() and type(ours) is tv.BoundingBoxes and vars(ours) == vars(source)
+
+
+def test_map_tensors_keeps_what_a_transform_sets():
+    source = boxes()
+    source.camera = "left"
+    resize = pytest.importorskip("torchvision.transforms.v2").Resize((18, 18))
+    resized, doubled = (pinproto.map_tensors(fn, [source])[0] for fn in (resize, lambda t: t * 2))
+    assert (resized.canvas_size, resized.camera) == ((18, 18), "left")
+    assert type(doubled) is tv.BoundingBoxes and doubled.canvas_size == (9, 9)
