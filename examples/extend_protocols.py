@@ -15,8 +15,6 @@ class Padded:
         return replace(self, tokens=self.tokens.to(device, non_blocking=non_blocking))
 
     def pin_memory(self, device: torch.device | None = None) -> Self:
-        if device is not None and device.type != "cuda":
-            return self
         return replace(self, tokens=self.tokens.pin_memory())
 
 
