@@ -324,7 +324,8 @@ def test_hooks_add_up_and_leave_the_parts_as_they_were():
     derived = pinproto.register(type("Derived", (base,), {}), collate=list)()
     derived.x = X
     assert pinproto.to(derived, "meta") == "joined"
-    assert REGISTRY.hooks(type(derived))[1:] == (list, never, None)
+    hooks = REGISTRY.hooks(type(derived))
+    assert (hooks.collate, hooks.select, hooks.concat) == (list, never, None)
 
 
 def test_a_user_outranks_an_adapter_that_loads_later():

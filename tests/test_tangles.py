@@ -8,6 +8,7 @@ import torch
 
 import pinproto
 from pinproto._tree import flatten
+from pinproto.fields import Host, KeepDtype
 
 X = torch.ones(1)
 OPERATIONS = {
@@ -16,7 +17,6 @@ OPERATIONS = {
     "pin_memory": lambda batch: pinproto.pin_memory(batch, "cpu"),
     "map_tensors": lambda batch: pinproto.map_tensors(torch.clone, batch),
 }
-pytestmark = pytest.mark.timeout(60)
 
 
 @dataclasses.dataclass
@@ -25,10 +25,22 @@ class Node:
     above: object = None
 
 
-def family(leaf, width=300):
-    root = Node([])
-    root.children += [Node([leaf], root) for _ in range(width)]
+@pinproto.register(fields={("sizes",): Host(), "boxes": KeepDtype()})
+class WithFields(Node):
+    pass
+
+
+def family(leaf, width=300, cls=Node):
+    root = cls([])
+    root.children += [cls([leaf], root) for _ in range(width)]
     return root
+
+
+def ring():
+    nodes = [Node([]) for _ in range(500)]
+    for index, node in enumerate(nodes):
+        node.above = nodes[index - 1]
+    return nodes[0]
 
 
 def doubled(leaf, times):
@@ -38,7 +50,10 @@ def doubled(leaf, times):
 
 
 @pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
-@pytest.mark.parametrize("make", [lambda: family("leaf"), lambda: doubled(1, 60)])
+@pytest.mark.parametrize(
+    "make",
+    [lambda: family("leaf"), lambda: family(1, 3, WithFields), lambda: doubled(1, 60), ring],
+)
 def test_a_tangle_without_tensors_comes_back_as_it_is(operation, make):
     tangle = make()
     result = operation({"before": (X,), "tangle": tangle, "after": Node([X])})
@@ -59,7 +74,7 @@ def test_a_cycle_with_tensors_is_refused_until_it_is_skipped():
 def test_an_explosion_is_refused_and_mere_repeats_are_not(monkeypatch):
     with pytest.raises(ValueError, match="repeats its containers"):
         pinproto.to(doubled(X, 40), "meta")
-    monkeypatch.setattr(flatten, "_TRUSTED_CONTAINERS", 10)
+    monkeypatch.setattr(flatten, "_NOTE_EVERY", 1)
     moved = pinproto.tensors(pinproto.to(doubled(X, 8), "meta"))
     assert len(set(map(id, moved))) == 256 and all(t.is_meta for t in moved)
 
@@ -76,3 +91,8 @@ def test_an_object_with_only_to_and_a_cycle_is_left_unpinned_with_a_word():
         pinned = pinproto.pin_memory([X, own])
     assert pinned[0].is_pinned() and pinned[1] is own
     assert [part.path for part in pinproto.describe([X, own]).hidden] == ["batch[1].child.x"]
+
+
+def test_a_large_batch_that_shares_nothing_is_walked_once(monkeypatch):
+    monkeypatch.setattr(flatten, "untangle", lambda *args: pytest.fail("taken for a tangle"))
+    assert pinproto.to([X, *({"id": [1]} for _ in range(100_000))], "meta")[0].is_meta

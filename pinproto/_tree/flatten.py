@@ -25,7 +25,10 @@ from .selectors import NO_FIELDS, Choice, Field, Scope, Skipped, report_near_mis
 from .tangles import MAX_DEPTH, Edge, untangle
 from .tensors import tensor_handler
 
-_TRUSTED_CONTAINERS = 100_000  # past this many, make sure that the walk will end
+# A walk over shared containers may never end. So every so often it notes which one it is in, and
+# once it has enough notes and most are repeats, it stops to look at the batch as a graph.
+_NOTE_EVERY = 251
+_ENOUGH_NOTES = 200
 _PLAIN, _HANDLERS = REGISTRY.plain, REGISTRY.handlers
 _TUPLE = BUILT_INS[tuple]
 
@@ -78,6 +81,8 @@ class Flat:
     _inert: dict[int, Any] | None = None
     _running: dict[Method, set[int]] | None = None
     _selection: _Selection | None = None
+    _noted: dict[int, Any] | None = None
+    _notes = 0
 
     def __init__(
         self,
@@ -109,7 +114,7 @@ class Flat:
         self._there = there
         self._target = target
         self._warn = warn
-        self._budget = _TRUSTED_CONTAINERS
+        self._until_note = _NOTE_EVERY
         self._scope = scope  # None while no key needs a look
         self._root = root = [batch]
         try:
@@ -117,10 +122,10 @@ class Flat:
             if (cls is dict or cls is list) and len(batch) <= LONG:  # a call less, of very few
                 root[0] = parts = batch.copy()
                 items = batch.items() if cls is dict else enumerate(batch)
-                if not self._visit(parts, items, _PLAIN[operation], 1):
+                if not self._visit(parts, items, _PLAIN[operation], 1, batch):
                     root[0] = batch
             else:
-                self._visit(root, ((0, batch),), _PLAIN[operation], 0, True)
+                self._visit(root, ((0, batch),), _PLAIN[operation], 0, None)
         except _TangledError:
             self._visit_with_care(scope)
         if scope is not None and check_names and self._selection is not None:
@@ -199,12 +204,15 @@ class Flat:
                 return error.add_note(f"at {self.path(index)}")
 
     def _visit(
-        self, home: Any, items: Iterable[Any], plain: set[type], depth: int, chosen: bool = False
+        self, home: Any, items: Iterable[Any], plain: set[type], depth: int, source: Any
     ) -> bool:
-        """Walk the items of `home`. Return whether they hold anything to work on."""
-        if not chosen:
-            self._budget -= 1
-            if depth > MAX_DEPTH or not self._budget:
+        """Walk the items of `home`. Return whether they hold anything to work on.
+
+        `home` has the parts of `source`, which is None once selectors have chosen the items.
+        """
+        if source is not None:
+            self._until_note -= 1
+            if depth > MAX_DEPTH or not (self._until_note or self._is_getting_on(source)):
                 raise _TangledError
             if self._scope is not None:
                 return self._visit_selected(home, items, plain, depth, self._scope)
@@ -225,12 +233,12 @@ class Flat:
                 if len(value) > LONG and plain.issuperset(map(type, value.values())):
                     continue
                 home[key] = parts = value.copy()
-                holds = self._visit(parts, value.items(), plain, depth + 1)
+                holds = self._visit(parts, value.items(), plain, depth + 1, value)
             elif cls is list or cls is tuple:
                 if len(value) > LONG and is_plain(value, plain):
                     continue
                 home[key] = parts = list(value)
-                holds = self._visit(parts, enumerate(value), plain, depth + 1)
+                holds = self._visit(parts, enumerate(value), plain, depth + 1, value)
                 if holds and cls is tuple:
                     if self.tensors or self.calls:
                         self._joins.append(_Join(_TUPLE, value, parts, home, key))
@@ -243,6 +251,14 @@ class Flat:
             else:
                 home[key] = value
         return found
+
+    def _is_getting_on(self, container: Any) -> bool:
+        if self._noted is None:
+            self._noted = {}
+        self._noted[id(container)] = container
+        self._notes += 1
+        self._until_note = _NOTE_EVERY
+        return self._notes < max(_ENOUGH_NOTES, 4 * len(self._noted))
 
     def _visit_object(self, value: Any, home: Any, key: Any, plain: set[type], depth: int) -> bool:
         try:
@@ -259,14 +275,14 @@ class Flat:
         before = tuple(parts.values()) if handler.is_tensor else ()  # type: ignore[union-attr]
         if not isinstance(parts, dict):
             holds = not is_plain(parts, plain) and self._visit(
-                parts, enumerate(parts), plain, depth + 1
+                parts, enumerate(parts), plain, depth + 1, value
             )
         elif handler.fields is None or (self._there and handler.fields.only_keeps_dtypes):
-            holds = self._visit(parts, parts.items(), plain, depth + 1)
+            holds = self._visit(parts, parts.items(), plain, depth + 1, value)
         else:
             outer = self._scope
             self._scope = (outer or NO_FIELDS).extended(handler.fields)
-            holds = self._visit(parts, parts.items(), plain, depth + 1)
+            holds = self._visit(parts, parts.items(), plain, depth + 1, value)
             self._scope = outer
         if not holds:
             return False
@@ -354,7 +370,7 @@ class Flat:
         if self._inert:
             items = [item for item in items if not self._is_inert(home, item[0], item[1], plain)]
         if not scope.has_paths and (is_index or scope.heads.isdisjoint(home)):
-            return self._visit(home, items, plain, depth, True)
+            return self._visit(home, items, plain, depth, None)
         found = False
         for item in items:
             field = scope.field(item[0], is_index)
@@ -363,7 +379,7 @@ class Flat:
                 continue
             first_tensor, first_call = len(self.tensors), len(self.calls)
             self._scope = field.scope
-            found |= self._visit(home, (item,), plain, depth, True)
+            found |= self._visit(home, (item,), plain, depth, None)
             if any(isinstance(policy, KeepDtype | Host) for policy in field.policies):
                 selection.uncast.update(range(first_tensor, len(self.tensors)))
                 for call in self.calls[first_call:]:
@@ -395,11 +411,11 @@ class Flat:
             # An object that only has `to` never agreed to be opened, and can do without pinning.
             self._inert = untangle(self.batch, scope, self._edges_unless_implied)
         self.tensors, self._homes, self._keys, self._joins = [], [], [], []
-        self.calls, self._selection, self._budget = [], None, -1
+        self.calls, self._selection, self._until_note = [], None, -1
         self._root[0] = self.batch
         plain = _PLAIN[self.operation]
         if not self._is_inert(self._root, 0, self.batch, plain):
-            self._visit(self._root, ((0, self.batch),), plain, 0, True)
+            self._visit(self._root, ((0, self.batch),), plain, 0, None)
 
     def _edges(self, value: Any, reached_by: Any, scope: Scope) -> list[Edge] | bool:
         if type(value) is Tensor and not value.__dict__:

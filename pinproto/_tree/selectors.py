@@ -48,6 +48,7 @@ class Scope:
 
     def __init__(self, pending: Iterable[_Pending] = ()) -> None:
         self._pending = tuple(pending)
+        self._hash = hash(self._pending)
         self._fields: dict[tuple[Hashable, bool], Field] = {}
         self._extended: dict[Scope, Scope] = {}
         self.heads = frozenset(entry.rest[0] for entry in self._pending)
@@ -67,6 +68,12 @@ class Scope:
 
     def __bool__(self) -> bool:
         return bool(self._pending)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Scope) and self._pending == other._pending
+
+    def __hash__(self) -> int:
+        return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Scope, (self._pending,)

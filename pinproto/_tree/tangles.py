@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from .paths import Step, render
 
 MAX_DEPTH = 100
+_ENDLESS = 100_000  # levels, for what holds no tensor: a split may be making new objects for ever
 # A batch may repeat its containers until it is this many parts, or this many times its real size.
 _MOST_PARTS = 1_000_000
 _MOST_GROWTH = 1_000
@@ -71,7 +72,7 @@ def _explore(root: _Vertex, open_value: Opener) -> list[_Vertex]:
         if isinstance(edges, bool):
             vertex.holds = edges
             continue
-        if vertex.depth >= MAX_DEPTH:
+        if vertex.depth >= _ENDLESS:
             raise too_deep(_first_path(vertex))
         for edge in edges:
             child = known.get((id(edge.value), edge.context))
@@ -106,7 +107,11 @@ def _measure(vertex: _Vertex, path: list[Step], around: dict[int, int]) -> None:
 
 
 def _first_path(vertex: _Vertex) -> list[Step]:
-    return [*_first_path(vertex.parents[0]), vertex.edge.step] if vertex.depth else []
+    steps = []
+    while vertex.depth:
+        steps.append(vertex.edge.step)
+        vertex = vertex.parents[0]
+    return steps[::-1][:MAX_DEPTH]
 
 
 def too_deep(path: Iterable[Step]) -> ValueError:
