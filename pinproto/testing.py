@@ -120,9 +120,8 @@ class _Checker:
                 if "non_blocking" not in method.options:
                     report(f"{name}.to has no non_blocking parameter")
                     continue
-                unset = dict.fromkeys(method.options)
                 with _Watch(block_pinning=False) as watch:
-                    method(private_copy(call.obj), device, **unset | {"non_blocking": True})
+                    method(private_copy(call.obj), device, non_blocking=True)
                 if watch.blocking_copies:
                     report(f"{name}.to ignores non_blocking")
 

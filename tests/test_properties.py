@@ -9,7 +9,7 @@ from pinproto._tree.outline import Difference, difference, outline
 from pinproto._tree.search import find_tensors
 from pinproto.testing import check_container
 
-from .strategies import Record, batches_of_every_kind
+from .every_kind import Record, batches_of_every_kind
 from .support import GPU, arrived
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)

@@ -174,7 +174,7 @@ def _add_parts(
         ):
             continue
         if isinstance(key, Inner) and not key.text:  # a store: its contents are the owner's
-            store = handler_of(value, "to")
+            store = handler_of(value, "open")
             if isinstance(store, Container) and type(value) is not set and id(value) not in tangled:
                 _add_parts(part, value, store, key, tangled)
             continue

@@ -17,7 +17,7 @@ from .._tree.copies import private_copy
 from .._tree.diagnostics import warn_caller
 from .._tree.flatten import Flat
 from ..fields import Fields
-from .options import MoveOptions
+from .options import DEVICE_ONLY, MoveOptions
 from .options import Skip as Skip
 from .options import skipped_names as skipped_names
 from .own_to import call_own_to, unpassed
@@ -108,7 +108,7 @@ def to(
         return obj
     flat = Flat(obj, "to", target, None, target)
     if flat.calls:
-        moved: T = _finish(flat, target, MoveOptions(), non_blocking)
+        moved: T = _finish(flat, target, DEVICE_ONLY, non_blocking)
     elif flat.tensors:
         moved = flat.rebuild(move(flat.tensors, target, None, non_blocking, flat.blame))
     else:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,8 +14,7 @@ from ..fields import Fields
 from ..protocols import Skip as Skip
 
 
-@dataclass(frozen=True, slots=True)
-class MoveOptions:
+class MoveOptions(NamedTuple):
     """Picklable, and safe to share between threads."""
 
     dtype: torch.dtype | None = None
@@ -39,7 +37,7 @@ class MoveOptions:
             check_dtype(dtype)
         if memory_format is not None and not isinstance(memory_format, torch.memory_format):
             raise TypeError(f"memory_format must be a torch.memory_format, not {memory_format!r}")
-        if memory_format == torch.preserve_format:
+        if memory_format is not None and memory_format == torch.preserve_format:
             memory_format = None
         scope = None if skip == () and fields is None else _moving_scope(fields, skip)
         return cls(dtype, scope, keep_sharing, memory_format)
@@ -47,6 +45,9 @@ class MoveOptions:
     def flatten(self, batch: Any, device: torch.device) -> Flat:
         """`batch` taken apart for a move. Tensors that are on `device` already are listed too."""
         return Flat(batch, "to", None, self.scope, device)
+
+
+DEVICE_ONLY = MoveOptions()
 
 
 def skipped_names(skip: Skip) -> frozenset[Hashable]:
@@ -64,7 +65,7 @@ def check_dtype(dtype: torch.dtype) -> None:
 
 def _moving_scope(fields: Fields | None, skip: Skip) -> Scope | None:
     names = skipped_names(skip)
-    if fields is None or isinstance(fields, Mapping):
+    if fields is None or isinstance(fields, (dict, Mapping)):
         try:
             return _remembered_scope(tuple(fields.items()) if fields else (), names)
         except TypeError:

@@ -18,9 +18,8 @@ from .._tree.methods import Method
 from .._tree.outline import handler_of
 from .._tree.parts import items_of
 from .._tree.search import SCALARS, SEARCH_BUDGET, find_tensors
-from .._tree.selectors import Scope, Skipped
-from ..fields import Host
-from .options import MoveOptions
+from .._tree.selectors import NO_FIELDS, Scope
+from .options import DEVICE_ONLY, MoveOptions
 
 # Set while an object's own `to` runs, to the options that it has no parameter for. They apply to
 # whatever it moves with `pinproto.to`.
@@ -41,10 +40,13 @@ def call_own_to(
 ) -> Any:
     """Move `obj`, which is `call.obj` or a copy of it. A `to` that works in place alters `obj`."""
     method, scope = call.method, call.scope
+    overlaps = non_blocking and device.type == "cuda"
+    if scope is NO_FIELDS and options == DEVICE_ONLY and unpassed.get() is None:
+        return method(obj, device, non_blocking=overlaps)
     dtype = None if call.keeps_dtype else options.dtype
     offered = {
         "dtype": dtype,
-        "skip": frozenset(c.path[0] for c in scope.choices if c.argument == "skip") or (),
+        "skip": scope.skipped or (),
         "fields": scope.as_fields() or None,
         "keep_sharing": options.keep_sharing,
         "memory_format": options.memory_format,
@@ -52,7 +54,7 @@ def call_own_to(
     chosen = list(_chosen_tensors(obj, (), scope, device, set())) if scope else []
     token = unpassed.set(_not_taken_by(method, offered, scope))
     try:
-        moved = method(obj, device, non_blocking=non_blocking and device.type == "cuda", **offered)
+        moved = method(obj, device, non_blocking=overlaps, **offered)
     finally:
         unpassed.reset(token)
     if dtype is not None and "dtype" not in method.options and not chosen:
@@ -83,17 +85,16 @@ def _chosen_tensors(
     for key, part in items_of(parts):
         if type(part) in SCALARS:
             continue
-        policies, inside, _ = scope.field(key, type(parts) is not dict)
-        if policies := tuple(policy for policy in policies if policy.about == "moving"):
-            holds_back = (Skipped,) if device == CPU else (Skipped, Host)
-            stays = any(isinstance(policy, holds_back) for policy in policies)
+        field = scope.field(key, type(parts) is not dict)
+        if any(policy.about == "moving" for policy in field.policies):
+            stays = field.stays(device == CPU)
             flat = Flat(part, "open", warn=False)
             found += [
                 _Chosen((*keys, key, *inner), tensor, stays)
                 for inner, tensor in zip(flat.key_paths(), flat.tensors, strict=True)
             ]
-        elif inside:
-            found += _chosen_tensors(part, (*keys, key), inside, device, closed)
+        elif field.scope:
+            found += _chosen_tensors(part, (*keys, key), field.scope, device, closed)
     if found:
         closed.remove(id(obj))
     yield from found

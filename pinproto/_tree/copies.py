@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..fields import Host
 from .attributes import by_attributes
 from .handlers import OPAQUE, Container, Handler, Parts
 from .outline import handler_of
 from .parts import BUILT_INS, LONG, items_of
 from .registry import REGISTRY
 from .search import SCALARS, SEARCH_BUDGET, find_tensors, holds_tensors
-from .selectors import NO_FIELDS, Scope, Skipped
+from .selectors import NO_FIELDS, Scope
 from .tangles import MAX_DEPTH
 
 
@@ -66,9 +65,8 @@ class _Copier:
                 continue
             inside = scope
             if scope:
-                policies, inside, _ = scope.field(key, type(parts) is not dict)
-                if any(isinstance(policy, Skipped | Host) for policy in policies):
-                    inside = None
+                field = scope.field(key, type(parts) is not dict)
+                inside = None if field.policies and field.stays() else field.scope
             parts[key] = self.copy(part, key, inside)
         self._open.remove(id(value))
         return parts

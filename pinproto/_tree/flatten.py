@@ -21,7 +21,7 @@ from .parts import BUILT_INS, LONG, is_plain, items_of, keys_to
 from .paths import Step, render, step_into
 from .registry import REGISTRY
 from .search import SEARCH_BUDGET, find_tensors, holds_tensors
-from .selectors import NO_FIELDS, Choice, Field, Scope, Skipped, report_near_misses
+from .selectors import NO_FIELDS, Choice, Scope, report_near_misses
 from .tangles import MAX_DEPTH, Edge, untangle
 from .tensors import tensor_handler
 
@@ -364,18 +364,22 @@ class Flat:
     def _visit_selected(
         self, home: Any, items: Iterable[Any], plain: set[type], depth: int, scope: Scope
     ) -> bool:
-        selection, is_index = self._selected(), type(home) is not dict
+        selection, is_index = self._selection or self._selected(), type(home) is not dict
         if not is_index:
             selection.keys.update(home)
         if self._inert:
             items = [item for item in items if not self._is_inert(home, item[0], item[1], plain)]
-        if not scope.has_paths and (is_index or scope.heads.isdisjoint(home)):
-            return self._visit(home, items, plain, depth, None)
+        if not scope.has_paths:
+            if is_index or scope.heads.isdisjoint(home):
+                return self._visit(home, items, plain, depth, None)
+            if len(skipped := scope.skipped) == len(scope.heads):
+                items = [item for item in items if item[0] not in skipped]
+                return self._visit(home, items, plain, depth, None)
         found = False
         for item in items:
             field = scope.field(item[0], is_index)
             selection.matched.update(field.choices)
-            if field.policies and self._holds_back(field):
+            if field.policies and field.stays(self._target == CPU):
                 continue
             first_tensor, first_call = len(self.tensors), len(self.calls)
             self._scope = field.scope
@@ -386,10 +390,6 @@ class Flat:
                     call.keeps_dtype = True
         self._scope = scope
         return found
-
-    def _holds_back(self, field: Field) -> bool:
-        stays = (Skipped,) if self._target == CPU else (Skipped, Host)
-        return any(isinstance(policy, stays) for policy in field.policies)
 
     def _is_inert(self, home: Any, key: Any, value: Any, plain: set[type]) -> bool:
         if self._inert is None or id(value) not in self._inert:
@@ -432,7 +432,7 @@ class Flat:
             Edge(step_into(value, handler, key, reached_by), part, field.scope)
             for key, part in items_of(parts)
             if type(part) not in plain
-            and not self._holds_back(field := scope.field(key, type(parts) is not dict))
+            and not (field := scope.field(key, type(parts) is not dict)).stays(self._target == CPU)
         ]
 
     def _edges_unless_implied(self, value: Any, reached_by: Any, scope: Scope) -> list[Edge] | bool:

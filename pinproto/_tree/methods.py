@@ -32,9 +32,9 @@ class Method:
 
     def __call__(self, obj: Any, target: Any, **offered: Any) -> Any:
         keywords = {
-            name: offered[name]
+            name: offered.get(name)
             for name, always in self.options.items()
-            if always or offered[name]  # otherwise the method's own default stands
+            if always or offered.get(name)  # otherwise the method's own default stands
         }
         if self.target:
             keywords[self.target] = target

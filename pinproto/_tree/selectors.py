@@ -5,10 +5,10 @@ from __future__ import annotations
 import difflib
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from ..fields import Fields, KeepDtype, Policy
+from ..fields import Fields, Host, KeepDtype, Policy
 from .diagnostics import warn_caller
 from .handlers import Inner
 
@@ -41,6 +41,11 @@ class Field(NamedTuple):
     policies: tuple[Policy, ...]
     scope: Scope  # for the parts of the value
     choices: tuple[Choice, ...] = ()  # those that matched, outranked or not
+
+    def stays(self, going_to_cpu: bool = False) -> bool:
+        """Whether a move leaves it where it is."""
+        kinds = Skipped if going_to_cpu else (Skipped, Host)
+        return any(isinstance(policy, kinds) for policy in self.policies)
 
 
 class Scope:
@@ -78,7 +83,7 @@ class Scope:
     def __reduce__(self) -> tuple[Any, ...]:
         return Scope, (self._pending,)
 
-    @property
+    @cached_property
     def choices(self) -> list[Choice]:
         return [entry.choice for entry in self._pending]
 
@@ -91,6 +96,11 @@ class Scope:
         if found is None:
             found = self._fields[key, is_index] = self._match(key, is_index)
         return found
+
+    @cached_property
+    def skipped(self) -> frozenset[Hashable]:
+        """The names that `skip` gave."""
+        return frozenset(c.path[0] for c in self.choices if c.argument == "skip")
 
     def extended(self, weaker: Scope) -> Scope:
         """This scope inside an object whose class registered `weaker`."""
@@ -183,7 +193,8 @@ def report_near_misses(
     for choice in scope.choices:
         if choice in matched or (choice.anywhere and choice.path[0] in keys):
             continue
-        unselected = frozenset(keys).difference(step for c in matched for step in c.path[-1:])
+        names = [other for other in scope.choices if other.anywhere]
+        unselected = frozenset(keys).difference(c.path[-1] for c in (*matched, *names))
         absent = [step for step in choice.path if isinstance(step, str) and step not in keys]
         selector = choice.path[0] if choice.anywhere else choice.path
         problem = f"pinproto: {selector!r} in {choice.argument} matches nothing in the batch."

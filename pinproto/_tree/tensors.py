@@ -92,17 +92,20 @@ def keep_attributes(source: Tensor, new: Tensor, moved: Mapping[str, Any] | None
         return new
     state = state_of(type(source))
     if not moved:
-        return state.write(new, state.read(source) | state.read(new))
+        old = state.read(source)
+        present = state.read(new)
+        return new if old.keys() <= present.keys() else state.write(new, old | present)
     return state.write(new, {**state.read(source), **moved, **_changed_attributes(source, new)})
 
 
 def added_attributes(wrapper: Tensor) -> dict[str, Any]:
     """The public attributes of a wrapper subclass, but for the inner tensors that it names."""
-    added = {name: value for name, value in vars(wrapper).items() if name[0] != "_"}
-    flatten = getattr(wrapper, "__tensor_flatten__", None)
-    if not added or flatten is None:  # with no names, any of them may be its data
+    state = vars(wrapper)
+    added = state and {name: value for name, value in state.items() if name[0] != "_"}
+    # If it names none, any attribute may be its data.
+    if not added or not hasattr(wrapper, "__tensor_flatten__"):
         return {}
-    inner = flatten()[0]
+    inner = wrapper.__tensor_flatten__()[0]
     return {name: value for name, value in added.items() if name not in inner}
 
 
