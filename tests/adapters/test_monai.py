@@ -24,7 +24,7 @@ def test_metadata_stays_on_the_host(conforms):
     assert "new" not in source.meta and not source.applied_operations
 
 
-@pytest.mark.parametrize("collate", [None, data.list_data_collate])
+@pytest.mark.parametrize("collate", [torch.utils.data.default_collate, data.list_data_collate])
 def test_it_crosses_from_a_worker_as_with_torch(collate):
     options = {"batch_size": 2, "num_workers": 1, "collate_fn": collate}
     (ours,) = pinproto.DataLoader(Generated(2, volume), **options)
