@@ -170,8 +170,6 @@ def test_nothing_waits_for_the_training_step(interface, kind):
     batches = iter(interface([kind(torch.ones(9)) for _ in range(6)], "cuda"))
     next(batches)
     with cudasim.counting() as used:
-        for _ in range(50):  # polling lets a little of the stream run
-            ones.clone()
         step.copy_(ones, non_blocking=True)
         next(batches), next(batches), next(batches)
     assert not step[0] and used.possible_waits == 0

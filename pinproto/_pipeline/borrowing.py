@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._compat.tensors import ignoring_subclasses
+from .._devices import current_stream
 from .._ops.move import pin_for_gpu
 from .._transfer.forks import new_event
 from .._transfer.pinning import is_pinned, pin_one
@@ -33,12 +34,11 @@ class Loan:
 
     def settle(self, tensors: list[Tensor]) -> None:
         """Wait until the host may read these. A queued download may be writing a pinned one."""
-        if self._settled or torch.accelerator.current_stream(self._gpu.index).query():
-            self._settled = True
-        elif any(map(is_pinned, tensors)):
-            event = new_event()
-            event.record(torch.cuda.current_stream(self._gpu))
-            event.synchronize()
+        if not self._settled and any(map(is_pinned, tensors)):
+            if not (stream := current_stream(self._gpu)).query():
+                event = new_event()
+                event.record(stream)
+                event.synchronize()
             self._settled = True
 
     def copy(self, tensor: Tensor) -> Tensor:

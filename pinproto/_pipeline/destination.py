@@ -10,8 +10,7 @@ from .._devices import DeviceLike, parse, resolve
 from .._ops.move import move_batch
 from .._ops.options import MoveOptions, Skip
 from ..fields import Fields
-from .stages import PinMemoryMap as PinMemoryMap
-from .stages import Stage
+from .stages import PinMemoryMap, Stage
 from .uploader import Uploader
 
 
