@@ -16,9 +16,13 @@ from . import report
 
 # Name: module, whether it needs CUDA, title.
 SECTIONS = {
-    "hand_off": ("loading", False, "Worker to main process"),
+    "hand_off": ("loading", False, "Worker to main process, with one worker"),
+    "more_workers": ("loading", False, "Worker to main process, with more workers"),
     "hard_cases": ("loading", False, "The loader's hard cases"),
     "end_to_end": ("loading", False, "With JPEG decoding and transforms"),
+    "slow_samples": ("scheduling", False, "Slow samples"),
+    "short_epochs": ("scheduling", False, "Short epochs with persistent workers"),
+    "exactness": ("scheduling", False, "The cost of seeds, states and statistics"),
     "already_there": ("moving", False, "`to`, batch already on its device"),
     "importing": ("loading", False, "Import"),
     "upload": ("moving", True, "`to`, host to GPU"),
@@ -32,9 +36,6 @@ SECTIONS = {
     "thresholds": ("moving", True, "Coalescing thresholds"),
 }
 _CUDA = "PINPROTO_BENCH_CUDA"
-# Left to adapt, glibc faults large tensors in afresh for some contenders and not for others,
-# depending on what ran before. That alone can move a time fivefold.
-_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 def main() -> None:
@@ -61,7 +62,7 @@ def main() -> None:
         if names:
             part = args.out / "part.json"
             command = [sys.executable, "-m", "benchmarks", "--child", *names, "--out", str(part)]
-            env = os.environ | _MALLOC | {_CUDA: hardware}
+            env = os.environ | {_CUDA: hardware}
             command += ["--seconds", str(args.seconds)]
             # Some peers write pages of harmless tracebacks.
             done = subprocess.run(command, env=env, stderr=subprocess.PIPE, text=True)

@@ -3,15 +3,19 @@
 import itertools
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch.utils.data import DataLoader, Dataset
 
@@ -33,15 +37,25 @@ def hand_off(seconds: float) -> Iterator[Row]:
             del contenders["torch"]  # 5,120 descriptors a batch: past the usual limit
         if find_spec("spdl") and name in WORKLOADS:
             contenders["SPDL"] = partial(_spdl, workload)
-        contenders["floor"] = partial(_in_process, workload)
         times = race_streams(contenders, seconds * 6, rounds=5 if name in WORKLOADS else 3)
+        times["floor"] = _floor(workload, seconds * 4)
         yield Row(name, times, {"shared memory": _shared_memory(workload)})
+
+
+def more_workers(seconds: float) -> Iterator[Row]:
+    for (name, workload), workers in itertools.product(WORKLOADS.items(), (2, 8)):
+        contenders = {
+            k: partial(_batches, c, workload, num_workers=workers) for k, c in LOADERS.items()
+        }
+        times = race_streams(contenders, seconds * 6, least=4 * workers)
+        yield Row(name, times, {"workers": str(workers)})
 
 
 def hard_cases(seconds: float) -> Iterator[Row]:
     images, scalar = WORKLOADS["images"], MORE_WORKLOADS["scalar"]
     cases = {
         "own collate_fn calling default_collate": (replace(images, collate_fn=stack_by_hand), 1),
+        "one number": (replace(scalar, sample=int, collate_fn=None), 1),
         "one string": (replace(scalar, sample=str), 1),
         "no workers, tokens": (WORKLOADS["tokens"], 0),
         "no workers, scalar": (scalar, 0),
@@ -51,6 +65,20 @@ def hard_cases(seconds: float) -> Iterator[Row]:
             k: partial(_batches, c, workload, num_workers=workers) for k, c in LOADERS.items()
         }
         yield Row(name, race_streams(contenders, 4 * seconds, rounds=7))
+    contenders = {
+        "pinproto": partial(_batches, pinproto.DataLoader, images, collate_fn=_collate_by_hand),
+        "torch": partial(_batches, DataLoader, images, collate_fn=stack_by_hand),
+    }
+    yield Row("own collate_fn calling pinproto.collate", race_streams(contenders, 4 * seconds))
+    for name in "images", "graphs":
+        shared = pinproto.shared_collate(WORKLOADS[name].collate_fn)
+        contenders = {
+            "pinproto": partial(_batches, DataLoader, WORKLOADS[name], collate_fn=shared),
+            "torch": partial(_batches, DataLoader, WORKLOADS[name]),
+        }
+        yield Row(
+            f"shared_collate in torch's loader, {name}", race_streams(contenders, 4 * seconds)
+        )
     for name, workload in ("images", images), ("scalar", scalar):
         for count in 1, 4:
             epochs = {key: partial(_epoch, cls, workload, count) for key, cls in LOADERS.items()}
@@ -58,16 +86,30 @@ def hard_cases(seconds: float) -> Iterator[Row]:
 
 
 def end_to_end(seconds: float) -> Iterator[Row]:
-    """Real JPEG decoding and v2 transforms, on all the cores but one."""
-    if not find_spec("torchvision"):
-        return
-    from .jpeg import classification, detection
+    """Real JPEG decoding and v2 transforms."""
+    for name in ("classification", "detection") if find_spec("torchvision") else ():
+        # A new process, as a user's is: glibc adapts its thresholds to whatever ran before.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            yield from fresh.submit(_decoding, name, seconds).result()
 
-    for name, workload in ("classification", classification()), ("detection", detection()):
+
+def _decoding(name: str, seconds: float) -> list[Row]:
+    from . import jpeg
+
+    multiprocessing.set_start_method(None, force=True)  # it is inherited
+    workload, rows = getattr(jpeg, name)(), []
+    for workers in 1, 2, 8:
         contenders = {
-            k: partial(_batches, c, workload, num_workers=WORKERS) for k, c in LOADERS.items()
+            k: partial(_batches, c, workload, num_workers=workers) for k, c in LOADERS.items()
         }
-        yield Row(name, race_streams(contenders, 12 * seconds), {"workers": str(WORKERS)})
+        times = race_streams(contenders, 16 * seconds, least=4 * workers)
+        notes = {"workers": str(workers)}
+        if workers == 1:
+            times["floor"] = _floor(replace(workload, collate_fn=len), 12 * seconds)
+            ours, theirs = (_peak_memory(start()) for start in contenders.values())
+            notes["worker's peak memory over torch's"] = f"{ours / theirs:.2f}x"
+        rows.append(Row(name, times, notes))
+    return rows
 
 
 def loader_to_gpu(seconds: float) -> Iterator[Row]:
@@ -150,6 +192,29 @@ def _in_process(workload: Workload) -> Iterator[Any]:
         torch.set_num_threads(threads)
 
 
+def _floor(workload: Workload, seconds: float) -> float:
+    """The time to make a batch and drop it, in a process that is set up as our workers are."""
+    timing = partial(_time_making, workload, seconds)
+    floor: float = next(iter(pinproto.DataLoader([0], num_workers=1, collate_fn=timing)))
+    return floor
+
+
+def _time_making(workload: Workload, seconds: float, _: object) -> float:
+    # Not `default_collate`, which in a worker makes shared files.
+    making = replace(workload, collate_fn=workload.collate_fn or pinproto.collate)
+    return race_streams({"floor": partial(_in_process, making)}, seconds, rounds=5)["floor"]
+
+
+def _collate_by_hand(samples: list[Any]) -> Any:
+    return pinproto.collate(samples)
+
+
+def _peak_memory(batches: Any) -> int:
+    deque(itertools.islice(batches, 40), 0)
+    status = Path(f"/proc/{batches._workers[0].pid}/status").read_text()
+    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+
+
 def _spdl(workload: Workload) -> Iterator[Any]:
     from spdl.pipeline import SharedMemorySegmentPool, iterate_in_subprocess
 
@@ -169,10 +234,8 @@ def _shared_memory(workload: Workload) -> str:
     """The slots' size over the tensor bytes in flight: two batches being made, and one held."""
     batches = _batches(pinproto.DataLoader, workload)
     sizes = [sum(t.nbytes for t in tensors_of(batch)) for batch in itertools.islice(batches, 12)]
-    files = [
-        f for p in multiprocessing.active_children() for f in Path(f"/proc/{p.pid}/fd").iterdir()
-    ]
-    used = sum(f.stat().st_blocks * 512 for f in files if "memfd:pinproto" in os.path.realpath(f))
+    maps = psutil.Process(batches._workers[0].pid).memory_maps()
+    used = sum(each.rss for each in maps if "memfd:pinproto" in each.path)
     return (
         f"{used / (3 * sum(sizes) / len(sizes)):.1f}x"
         if min(sizes) > 1 << 16

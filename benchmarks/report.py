@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-_PACKAGES = "torch torchvision torchdata optree lightning accelerate tensordict spdl"
+_PACKAGES = "torch torchvision torchdata optree lightning accelerate tensordict spdl grain"
 _HARDWARE = {
     "cpu": "Measured on the CPU.",
     "gpu": "Measured on the GPU, until the copies end.",
@@ -70,7 +70,8 @@ def _table(section: dict[str, Any]) -> str:
     ]
     for row in rows:
         ours, *_ = row["seconds"].values()
-        peers = [t for name, t in row["seconds"].items() if name not in (names[0], "floor")]
+        others = {n: t for n, t in row["seconds"].items() if n not in (names[0], "floor")}
+        peers = [t for name, t in others.items() if not name.startswith("pinproto")]
         times = [duration(row["seconds"][name]) if name in row["seconds"] else "" for name in names]
         ratio = f"**{min(peers) / ours:.2f}x**" if peers else ""
         lines.append([row["workload"], *times, ratio, *(row["notes"].get(n, "") for n in notes)])

@@ -40,16 +40,20 @@ def race_streams(
     seconds: float,
     rounds: int = 3,
     finish: Callable[[], object] = lambda: None,
+    least: int = 3,
 ) -> dict[str, float]:
-    """The median time per item of each endless iterator, once it is past its start."""
+    """The median time per item of each endless iterator, once it is past its start.
+
+    Each round takes at `least` so many items, since several workers deliver theirs in bursts.
+    """
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, start in contenders.items():
             items = start()
             _consume(items, 0, 1)
-            _consume(items, seconds / rounds / 3, 5)  # until every reused buffer exists
+            _consume(items, seconds / rounds / 3, max(5, least))  # until every reused buffer exists
             began = time.perf_counter()
-            count = _consume(items, seconds / rounds, 3)
+            count = _consume(items, seconds / rounds, least)
             finish()
             samples[name].append((time.perf_counter() - began) / count)
             del items
