@@ -103,7 +103,7 @@ class Engine(Runner):
         scheduler, dispatcher = self._scheduler, self._dispatcher
         self._take_over()
         self._is_midway, deadline = True, None
-        if scheduler.unsent or scheduler.due() is None:
+        if scheduler.wants_news or scheduler.due() is None:
             dispatcher.accept(self._pool.read(self._pool.wait(0)))
         while True:
             if self.is_closed:

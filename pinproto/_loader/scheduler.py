@@ -48,6 +48,7 @@ class Scheduler(Generic[Work, Result]):
         # What each worker has been sent and has not answered, wanted or not.
         self.queues: list[deque[Ticket[Work, Result]]] = [deque() for _ in range(policy.workers)]
         self._active = list(range(policy.workers))  # those that have not run out of data
+        self._by_last_task = list(range(policy.workers))
         self._turn = 0
         self._least = self._most = self._depth = policy.workers * policy.prefetch_factor
         self._queue_length = policy.prefetch_factor
@@ -58,6 +59,11 @@ class Scheduler(Generic[Work, Result]):
     @property
     def window(self) -> int:
         return min(self._depth, self._most)
+
+    @property
+    def wants_news(self) -> bool:
+        """Whether it matters to hear of every answer before the next ticket is sent."""
+        return self._policy.any_worker
 
     def has_room(self) -> bool:
         return len(self.open) + len(self.early) < self.window and bool(self._active)
@@ -95,7 +101,10 @@ class Scheduler(Generic[Work, Result]):
             loads = list(map(len, self.queues))
             if (least := min(loads)) >= self._queue_length:
                 return None
-            ticket.worker = loads.index(least)
+            # Of equals, the one that has waited longest for a task is likely to be free first.
+            ticket.worker = next(worker for worker in self._by_last_task if loads[worker] == least)
+            self._by_last_task.remove(ticket.worker)
+            self._by_last_task.append(ticket.worker)
         self.queues[ticket.worker].append(self.unsent.popleft())
         return ticket
 

@@ -76,6 +76,8 @@ def keeping_generators() -> Iterator[None]:
         generator.set_state(states[0])
         random.setstate(states[1])
         if numpy:
+            if "key" in (inner := states[2]["state"]):
+                inner["key"] = inner["key"].tolist()  # NumPy reads a list twenty times as fast
             numpy.set_state(states[2])
 
 

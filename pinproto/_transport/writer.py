@@ -27,7 +27,9 @@ T = TypeVar("T")
 
 # A bundle up to this size is cheaper to send than to lease.
 _INLINE_BYTES = 8 << 10
-_QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
+# Only these can be quantized or conjugate views.
+_UNUSUAL = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
+_UNUSUAL |= {d for d in vars(torch).values() if isinstance(d, torch.dtype) and d.is_complex}
 _dtype, _shape, _nbytes, _is_cpu = map(attrgetter, ("dtype", "shape", "nbytes", "is_cpu"))
 
 
@@ -145,8 +147,7 @@ def _are_simple(tensors: list[Tensor], dtypes: list[torch.dtype]) -> bool:
         all(map(_is_cpu, tensors))
         and len(set(map(id, storages))) == len(storages)
         and not any(map(UntypedStorage.is_shared, storages))
-        and _QUANTIZED.isdisjoint(dtypes)
-        and not any(map(Tensor.is_conj, tensors))
+        and (_UNUSUAL.isdisjoint(dtypes) or not any(t.is_quantized or t.is_conj() for t in tensors))
         and not any(map(Tensor.is_neg, tensors))
         and not (has_names and any(map(has_names, tensors)))
     )
