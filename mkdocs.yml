@@ -10,7 +10,8 @@ nav:
   - The contract: contract.md
   - Supported types: types.md
   - Extending: extending.md
-  - Loading and prefetching: loading.md
+  - Loading: loading.md
+  - Exact and resumable loading: exact.md
   - Prefetching: prefetching.md
   - Typing: typing.md
   - Replacing your helper: migrating.md
