@@ -13,8 +13,11 @@ from torch import Tensor, UntypedStorage
 
 from .._compat.tensors import ignoring_subclasses, make_subclass
 from . import pickling
+from .collector import collector_paused
 from .leases import Sender, may_lend
 from .package import Package, Table
+
+_FEW_OBJECTS_BYTES = 1024  # of pickle
 
 
 class Parcel:
@@ -43,7 +46,10 @@ class Parcel:
 
     def open(self) -> Any:
         """The batch, for the user to keep."""
-        return self._unpickle(borrow=False)
+        if self._package.end - self._package.batch_start < _FEW_OBJECTS_BYTES:
+            return self._unpickle(borrow=False)
+        with collector_paused():
+            return self._unpickle(borrow=False)
 
     def borrow(self) -> tuple[Any, Tensor]:
         """The batch with every tensor as a view of its slot, and the bytes of the small ones.
