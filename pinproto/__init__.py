@@ -9,6 +9,9 @@ from ._loader.loader import DataLoader
 from ._loader.stateful import StatefulDataLoader
 from ._loader.stats import SlowSample, Stats
 from ._ops.batching.collate import collate
+from ._ops.batching.concat import concat
+from ._ops.batching.cut import microbatches, select, uncollate
+from ._ops.batching.gather import all_gather
 from ._ops.describe import Part, Report, describe
 from ._ops.map import copy_into, map_tensors, tensors
 from ._ops.movable import Movable
@@ -30,17 +33,22 @@ __all__ = [
     "SupportsCollate",
     "SupportsPinMemory",
     "SupportsTo",
+    "all_gather",
     "collate",
+    "concat",
     "copy_into",
     "describe",
     "map_tensors",
+    "microbatches",
     "pin_memory",
     "prefetch",
     "record_stream",
     "register",
+    "select",
     "shared_collate",
     "tensors",
     "to",
+    "uncollate",
 ]
 
 if TYPE_CHECKING:

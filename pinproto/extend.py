@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 from ._tree.attributes import state_of, unshared
 from ._tree.handlers import DATA, Inner, Layout, RecordOnly
-from ._tree.registration import Collate, Concat, Join, Select, Size, Split
+from ._tree.registration import Collate, Concat, Join, Select, Size, Split, unbatchable
 from ._tree.tensors import added_attributes, keep_attributes, plain_data, with_class_of
 
 __all__ = [
@@ -39,6 +39,7 @@ __all__ = [
     "keep_attributes",
     "plain_data",
     "set_attributes",
+    "unbatchable",
     "unshared",
     "with_class_of",
 ]

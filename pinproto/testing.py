@@ -6,7 +6,7 @@ import io
 import pickle
 import re
 import warnings
-from collections.abc import Callable, Collection, Hashable, Iterator, Set
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from enum import Enum
 from multiprocessing.reduction import ForkingPickler
@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ._devices import CPU
+from ._ops.batching.laws import broken_laws
 from ._ops.move import pin_memory, record_stream, to
 from ._ops.options import skipped_names
 from ._transfer.single import is_ordinary
@@ -24,9 +25,12 @@ from ._tree.copies import private_copy
 from ._tree.flatten import Flat
 from ._tree.handlers import OPAQUE
 from ._tree.paths import path_step
+from ._tree.registration import unbatchable
 from ._tree.registry import REGISTRY
 from ._tree.search import NEVER_DATA, SCALARS, contents, holds_data
 from ._tree.tensors import plain_data
+from .fields import Fields
+from .protocols import SupportsCollate
 
 __all__ = ["check_container"]
 
@@ -41,6 +45,8 @@ def check_container(
     host: Collection[str] = (),
     caches: Collection[str] = (),
     workers: bool = True,
+    samples: Sequence[object] = (),
+    fields: Fields | None = None,
 ) -> None:
     """Raise `AssertionError`, listing each problem, unless `example`'s type keeps the contract.
 
@@ -52,6 +58,9 @@ def check_container(
         host: Keys or attributes whose tensors are meant to stay on the CPU.
         caches: Keys or attributes that a move may drop or change.
         workers: Whether it must be able to leave a DataLoader worker, which takes pickling.
+        samples: Some that differ, on which the batch operations must undo each other. The default
+            is copies of `example`, for a class that has hooks or registered policies for batching.
+        fields: Policies to batch them with.
 
     Raises:
         AssertionError: The type breaks the contract.
@@ -71,11 +80,22 @@ def check_container(
     checker.check_non_blocking()
     if workers:
         checker.check_leaving_a_worker()
+    if samples or fields or _describes_its_batches(type(example)):
+        checker.check_batching(samples or [example] * 3, fields)
     if torch.cuda.is_available():
         checker.check_gpu(torch.device("cuda", torch.cuda.current_device()))
     if checker.problems:
         lines = "".join(f"\n- {problem}" for problem in checker.problems)
         raise AssertionError(f"{type(example).__qualname__} breaks the pinproto contract:{lines}")
+
+
+def _describes_its_batches(cls: type) -> bool:
+    """A library's class is left out, since its `example` is as likely a batch as a sample."""
+    entries = [e for e in REGISTRY.registrations if e.rank and any(map(e.matches, cls.__mro__))]
+    return issubclass(cls, SupportsCollate) or any(
+        entry.hooks.collate not in (None, unbatchable) or entry.hooks.fields.about("batching")
+        for entry in entries
+    )
 
 
 class _Checker:
@@ -132,6 +152,11 @@ class _Checker:
             received = _Receiver(message.getvalue(), sender.kept).load()
             # Many classes leave their bookkeeping out of a pickle, and work it out again.
             self._compare(received, report, may_lose_values=True)
+
+    def check_batching(self, samples: Sequence[object], fields: Fields | None) -> None:
+        with self._step("batching") as report:
+            for problem in broken_laws(samples, fields, lambda path: _names_any(path, self.caches)):
+                report(problem)
 
     def check_gpu(self, gpu: torch.device) -> None:
         with self._step(f"pin_memory({gpu})") as report:

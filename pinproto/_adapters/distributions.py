@@ -9,11 +9,12 @@ from torch.distributions.constraints import Constraint
 
 from .. import register
 from .._compat.distributions import transform_caches
-from ..extend import attributes, copy_with
+from ..extend import attributes, copy_with, unbatchable
 
 
 def register_types() -> None:
     register(Distribution)
+    register(Distribution, collate=unbatchable, select=unbatchable, concat=unbatchable)
     register(Constraint)
     register(Transform, split=_split_transform, join=copy_with)
 

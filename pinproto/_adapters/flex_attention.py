@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import register
-from ..extend import attributes, copy_with
+from ..extend import attributes, copy_with, unbatchable
 from ..fields import KeepDtype
 
 
@@ -22,6 +22,9 @@ def register_types() -> None:
         split=_split,
         join=_join,
         fields={("mask_mod",): KeepDtype()},
+        collate=unbatchable,
+        select=unbatchable,
+        concat=unbatchable,
     )
 
 

@@ -9,7 +9,7 @@ import torch
 from fvdb import JaggedTensor
 
 from .. import register
-from ..extend import Inner, RecordOnly
+from ..extend import Inner, RecordOnly, unbatchable
 
 _CONTENTS = Inner("contents", holds_attributes=True)
 _INDICES = Inner("indices")
@@ -35,6 +35,7 @@ class _Contents:
 
 def register_types() -> None:
     register(JaggedTensor, split=_split, join=_join)
+    register("fvdb.GridBatch", collate=unbatchable, select=unbatchable, concat=unbatchable)
 
 
 def _split(obj: Any) -> dict[Any, Any]:

@@ -10,7 +10,8 @@ from .. import register
 
 
 def register_types() -> None:
-    register(BaseDataElement, split=_split, join=_join)
+    # As in mmengine's own loaders, a batch of them is a list.
+    register(BaseDataElement, split=_split, join=_join, collate=list)
 
 
 def _split(obj: Any) -> dict[Any, Any]:

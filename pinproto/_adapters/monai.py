@@ -8,10 +8,12 @@ from monai.data.meta_tensor import MetaTensor
 
 from .. import register
 from ..extend import DATA, plain_data, unshared, with_class_of
+from . import monai_batches
 
 
 def register_types() -> None:
     register(MetaTensor, split=lambda obj: {DATA: plain_data(obj)}, join=_join)
+    monai_batches.register_hooks()
 
 
 def _join(obj: MetaTensor, parts: dict[Any, Any]) -> Any:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from .. import register
 from ..extend import DATA, Inner, attributes, copy_with, plain_data, unshared
+from . import tensordict_batches
 
 _STORES = {name: Inner(name) for name in ("_tensordict", "_non_tensordict", "_source")}
 _NOTHING: frozenset[torch.device | None] = frozenset()
@@ -32,6 +33,8 @@ class _TensorClass(ABC):  # noqa: B024
 
 
 def register_types() -> None:
+    for cls in TensorDict, LazyStackedTensorDict, _TensorClass, "tensordict.TypedTensorDict":
+        tensordict_batches.register_hooks(cls)
     register(TensorDict, split=lambda obj: obj._tensordict, join=_join)
     register(
         LazyStackedTensorDict, split=lambda obj: dict(enumerate(obj.tensordicts)), join=_join_stack

@@ -12,6 +12,7 @@ from torch_geometric.data.storage import BaseStorage
 
 from .. import register
 from ..extend import Inner
+from . import torch_geometric_batches
 
 _GLOBAL_STORE = Inner("global store", holds_attributes=True)
 _INDEX_PARTS = [
@@ -21,6 +22,7 @@ _INDEX_PARTS = [
 
 
 def register_types() -> None:
+    torch_geometric_batches.register_hooks()
     register(HeteroData, split=_split_stores, join=_join_stores)
     register(BaseData, split=lambda obj: obj.stores[0]._mapping, join=_join_store)
     register(BaseStorage, split=lambda store: store._mapping, join=_join_bare_store)

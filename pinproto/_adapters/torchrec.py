@@ -9,6 +9,7 @@ from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, Keyed
 from .. import register
 from ..extend import Layout, RecordOnly, copy_with
 from ..fields import KeepDtype
+from . import torchrec_batches
 
 # The strides are a tensor that must stay on the host. The rest are long lists, not worth a look.
 _STAY = frozenset(
@@ -18,6 +19,7 @@ _STAY = frozenset(
 
 
 def register_types() -> None:
+    torchrec_batches.register_hooks()
     register(JaggedTensor, split=_split, join=copy_with)
     register(KeyedTensor, split=_split, join=copy_with)
     # Its values are ids, even when they are floats. Its own `to` casts the weights only.

@@ -8,14 +8,21 @@ from typing import Any
 from torch import Tensor
 
 from .. import register
-from ..extend import attributes, copy_with
+from ..extend import attributes, copy_with, unbatchable
 
 _MODULE = "transformers.cache_utils"
 
 
 def register_types() -> None:
     for name in "Cache", "CacheLayerMixin", "LinearAttentionCacheLayerMixin":
-        register(f"{_MODULE}.{name}", split=attributes, join=_join)
+        register(
+            f"{_MODULE}.{name}",
+            split=attributes,
+            join=_join,
+            collate=unbatchable,
+            select=unbatchable,
+            concat=unbatchable,
+        )
 
 
 def _join(obj: Any, parts: dict[str, Any]) -> Any:

@@ -8,7 +8,7 @@ import sys
 from abc import ABCMeta
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from .methods import parameters_of
 from .selectors import NO_FIELDS, Scope
@@ -88,3 +88,8 @@ def check_signature(function: Callable[..., Any] | None, name: str, *arguments: 
         raise TypeError(
             f"{name} must be callable as {name}({', '.join(arguments)}): {error}"
         ) from None
+
+
+def unbatchable(*arguments: object) -> NoReturn:
+    """A hook that refuses, for a class whose fields cannot be batched or cut one by one."""
+    raise TypeError("this type has no hook for that operation")

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from itertools import chain
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,11 +12,13 @@ from torch import Tensor
 
 from ..._compat.batching import COLLATE_TABLE, added_table_entry, table_is_edited
 from ..._compat.tensors import is_wrapper_subclass
+from ..._tree.plugins import package_of
+from ..._tree.registry import REGISTRY
 from ..._tree.search import SCALARS
 from ..._tree.selectors import NO_FIELDS, Scope
 from ...fields import Fields, Flat, Jagged, Pad, PerSample, Policy, Shared
-from .dense import Allocator, Assembler, check_dense, from_array
-from .errors import Path, brief, fix, unfit, where
+from .dense import Allocator, Assembler, attributes_of, check_dense, from_array
+from .errors import Noun, Path, brief, fix, unfit, where
 from .merge import Column, Merge, Siblings
 from .padding import pad_samples
 from .ragged import JaggedMaker, concatenated, holds_plain_items, offsets_of
@@ -25,7 +26,7 @@ from .records import record_of
 from .values import check_opaque, is_array, is_number, numpy
 from .walk import SHARED_BY_DEFAULT, Slot, hook_of, needs_hook, scope_of
 
-attributes_of = attrgetter("__dict__")
+_SAMPLE = Noun("sample")
 _TENSOR, _DICT = {Tensor}, {dict}
 _TRANSPOSED = (torch.Size, range, bytearray, memoryview, array.array)  # as torch does
 
@@ -80,7 +81,7 @@ class _Collate(Merge):
     hook_name = "collate"
 
     def __init__(self, scope: Scope, empty: Allocator | None) -> None:
-        super().__init__(scope, Assembler("sample", empty))
+        super().__init__(scope, Assembler(_SAMPLE, empty))
         self.reads_table = table_is_edited()
         self.jagged = JaggedMaker()
 
@@ -97,7 +98,7 @@ class _Collate(Merge):
 
     def column(self, column: Column, scope: Scope, path: Path) -> Any:
         cls, types = type(column[0]), set(map(type, column))
-        if self.reads_table and (entry := added_table_entry(cls)) is not None:
+        if self.reads_table and (entry := _table_entry(cls)) is not None:
             return entry(column, collate_fn_map=COLLATE_TABLE)
         if types == _TENSOR and not any(map(attributes_of, column)):
             return self.assembler.stack(column, path)
@@ -118,6 +119,7 @@ class _Collate(Merge):
         cls = type(first)
         if (hook := hook_of(cls, "collate", path)) is not None:
             self.check_alike(column, types, path)
+            self.check_reach(hook, first, scope, path)
             return self.call(hook, scope, path, list(column))
         if types == {type(None)}:
             return None
@@ -155,12 +157,13 @@ class _Collate(Merge):
         types = set(map(type, column))
         if types == {type(None)}:
             return None
-        if any(issubclass(cls, Tensor) for cls in types) and not (
-            types <= {Tensor, list, tuple}
-            and not any(getattr(value, "__dict__", None) for value in column)
-            if len(types) > 1
-            else types == _TENSOR and not any(map(attributes_of, column))
-        ):
+        if types == _TENSOR:
+            is_labelled = any(map(attributes_of, column))
+        else:
+            is_labelled = any(issubclass(cls, Tensor) for cls in types) and any(
+                isinstance(v, Tensor) and (type(v) is not Tensor or v.__dict__) for v in column
+            )
+        if is_labelled:
             self.check_alike(column, types, path)
             return self._labelled(column, policy, scope, path, siblings)
         return self.data(column, policy, path, siblings)
@@ -176,6 +179,8 @@ class _Collate(Merge):
                 f"{where(path)} is a {cls.__name__}, and a jagged tensor would lose that class. "
                 f"{fix(path, 'PerSample()', 'Pad()', 'Flat()')}"
             )
+        if policy is not None and REGISTRY.hooks(cls).collate:
+            raise unfit(path, policy, column[0])
         if is_wrapper_subclass(cls) or (record := record_of(cls)) is None:
             if policy is None and type(batch := self.assembler.stack(column, path)) is cls:
                 return batch
@@ -211,6 +216,13 @@ class _Collate(Merge):
 
 
 _BARE = (Tensor, torch.nn.Parameter)
+
+
+def _table_entry(cls: type) -> Callable[..., Any] | None:
+    """MONAI adds its own entry on first use, and a batch must not change its form mid-run."""
+    entry = added_table_entry(cls)
+    is_librarys = entry is not None and package_of(entry) == package_of(cls)
+    return None if is_librarys and REGISTRY.hooks(cls).collate else entry
 
 
 def _is_scalar(value: Any) -> bool:

@@ -10,12 +10,13 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .errors import RAGGED_POLICIES, Path, brief, disagreement, fix, where
+from .errors import RAGGED_POLICIES, Noun, Path, brief, disagreement, fix, where
 from .values import is_array, numpy
 
 Allocator: TypeAlias = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 dtype_of, shape_of = attrgetter("dtype"), attrgetter("shape")
+attributes_of = attrgetter("__dict__")
 _requires_grad, _is_cpu = attrgetter("requires_grad"), attrgetter("is_cpu")
 _SMALL_BYTES = 1 << 15  # below this, asking the allocator costs more than the copy that it saves
 _TYPECODES = {torch.int64: "q", torch.int32: "i", torch.float64: "d", torch.bool: "b"}
@@ -25,13 +26,15 @@ def vector(numbers: Sequence[Any], dtype: torch.dtype = torch.int64) -> Tensor:
     """`torch.tensor(numbers, dtype=dtype)`, several times as fast."""
     if not numbers:
         return torch.empty(0, dtype=dtype, device="cpu")
+    if dtype not in _TYPECODES:
+        return torch.tensor(numbers, dtype=dtype, device="cpu")
     return torch.frombuffer(array.array(_TYPECODES[dtype], numbers), dtype=dtype).clone()
 
 
 class Assembler:
     """Writes results into memory from `empty`, if there is one and the inputs allow it."""
 
-    def __init__(self, noun: str, empty: Allocator | None = None) -> None:
+    def __init__(self, noun: Noun, empty: Allocator | None = None) -> None:
         self.noun = noun
         self.empty = empty
 
@@ -55,10 +58,12 @@ class Assembler:
         except RuntimeError as error:
             raise self.explained(error, tensors, path) from None
 
-    def cat(self, tensors: Sequence[Tensor], dim: int, total: int, path: Path) -> Tensor:
-        """`tensors` have one dtype, and `total` rows along `dim`."""
-        shape = tensors[0].shape
-        out = self.out(tensors, (*shape[:dim], total, *shape[dim + 1 :]))
+    def cat(self, tensors: Sequence[Tensor], dim: int, path: Path, total: int = 0) -> Tensor:
+        """`tensors` have one dtype. Only the allocator needs the `total` of their rows."""
+        out = None
+        if self.empty is not None:
+            shape = tensors[0].shape
+            out = self.out(tensors, (*shape[:dim], total, *shape[dim + 1 :]))
         try:
             return torch.cat(tensors, dim, out=out)  # type: ignore[arg-type]
         except RuntimeError as error:
@@ -86,7 +91,7 @@ class Assembler:
     def _stack_text(self, arrays: Sequence[Any], path: Path) -> Any:
         """Arrays of strings, dates or objects, which no tensor can hold."""
         if len({array.dtype.kind for array in arrays}) > 1:
-            raise self._mixed_dtypes(arrays, path)
+            raise self.mixed_dtypes(arrays, path)
         try:
             return numpy().stack(arrays)
         except ValueError as error:
@@ -125,15 +130,15 @@ class Assembler:
             for dtype in dtypes:
                 common = torch.promote_types(common, dtype)
         except RuntimeError:
-            raise self._mixed_dtypes(tensors, path) from None
+            raise self.mixed_dtypes(tensors, path) from None
         results = [tensor.to(common) for tensor in tensors]
         for old, new in zip(tensors, results, strict=True):
             is_exact = new is old or old.is_floating_point() or old.is_complex()
             if not is_exact and not torch.equal(new.real.to(old.dtype), old):
-                raise self._mixed_dtypes(tensors, path)
+                raise self.mixed_dtypes(tensors, path)
         return results
 
-    def _mixed_dtypes(self, values: Sequence[Any], path: Path) -> TypeError:
+    def mixed_dtypes(self, values: Sequence[Any], path: Path) -> TypeError:
         return TypeError(
             f"{where(path)} has dtypes that do not combine without loss: "
             f"{disagreement(map(dtype_of, values), self.noun)}. Give them one dtype, or keep "

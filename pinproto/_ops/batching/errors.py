@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterable
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
@@ -18,6 +18,19 @@ RAGGED_POLICIES = ("Pad()", "Jagged()", "Flat()", "PerSample()")
 _MOST_NAMED = 5
 _brief = reprlib.Repr()
 _brief.maxother = _brief.maxstring = 60
+
+
+class Noun(NamedTuple):
+    """What the things being merged are called, and their numbers if those are not 0, 1, 2..."""
+
+    name: str
+    labels: Sequence[int] = ()
+
+    def __str__(self) -> str:
+        return self.name
+
+    def at(self, position: int) -> str:
+        return f"{self.name} {self.labels[position] if self.labels else position}"
 
 
 def where(path: Path) -> str:
@@ -34,12 +47,14 @@ def fix(path: Path, *policies: str) -> str:
     return f"Pass fields={{{selector!r}: {policies[0]}}}{others}."
 
 
-def disagreement(descriptions: Iterable[object], noun: str) -> str:
+def disagreement(descriptions: Iterable[object], noun: Noun) -> str:
     """Such as `"(2, 4) in samples 0 and 2; (3, 4) in sample 1"`."""
     groups: dict[str, list[int]] = {}
     for position, description in enumerate(descriptions):
-        groups.setdefault(str(description), []).append(position)
-    named = [f"{text} in {_listed(positions, noun)}" for text, positions in groups.items()]
+        groups.setdefault(str(description), []).append(
+            noun.labels[position] if noun.labels else position
+        )
+    named = [f"{text} in {_listed(positions, noun.name)}" for text, positions in groups.items()]
     return "; ".join(named[:_MOST_NAMED] + ["and so on"] * (len(named) > _MOST_NAMED))
 
 
@@ -66,4 +81,31 @@ def unfit(path: Path, policy: object, value: object) -> TypeError:
     return TypeError(
         f"{where(path)} is of type {kind_of(value)}, which {type(policy).__name__} does not fit. "
         f"Give that policy to the tensors themselves. {fix(path, 'PerSample()', 'Shared()')}"
+    )
+
+
+def sizes_differ(path: Path, size: int, other: Path, other_size: int) -> str:
+    shared = next((i for i, (a, b) in enumerate(zip(path, other, strict=False)) if a != b), 0)
+    is_in_one_list = shared > 0 and type(path[shared][0]) is int
+    advice = fix(path, "Flat(counts=...)", "Shared()", "PerSample()")
+    if is_in_one_list:
+        advice = "A list that holds tensors is not taken to be one per sample. "
+        advice += fix(path[:shared], "PerSample()")
+    return (
+        f"{where(path)} has {size} entries, but {where(other)} has {other_size}, and each should "
+        f"have one per sample. Give a policy to the one that does not. {advice}"
+    )
+
+
+def no_dimension(path: Path) -> ValueError:
+    return ValueError(
+        f"{where(path)} has no dimensions, so it has no entry per sample. Leave it out of the "
+        f"batch, or make it one value for all. {fix(path, 'Shared()')}"
+    )
+
+
+def not_a_list(path: Path, value: object) -> TypeError:
+    return TypeError(
+        f"{where(path)} is of type {kind_of(value)}, but a PerSample field of a batch is a list. "
+        f"Leave the policy out, or use another. {fix(path, 'Shared()')}"
     )

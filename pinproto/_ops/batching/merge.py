@@ -17,7 +17,7 @@ from .dense import Assembler
 from .errors import Path, brief, disagreement, fix, kind_of, where
 from .records import Record, has_inner_pieces
 from .values import same
-from .walk import HookName, Slot, Walk, needs_hook, registered_fields, siblings_of, too_deep
+from .walk import HookName, Slot, Walk, needs_hook, siblings_of, too_deep
 
 Column: TypeAlias = Sequence[Any]  # one field's value in each sample, or in each batch
 _ALIKE = ({list, tuple}, {dict, OrderedDict, defaultdict})
@@ -84,8 +84,7 @@ class Merge(Walk, ABC):
         rows = column if record.cls is dict else list(map(record.split, column))
         if has_inner_pieces(rows[0]):
             raise needs_hook(record.cls, self.hook_name, path)
-        if registered := registered_fields(record.cls):
-            scope = scope.extended(registered)
+        scope = self.entering(record.cls, column, scope)
         slots = self.slots(record, rows[0], scope, path)
         names = {name: slot for slot in slots for name in siblings_of(slot.policy)}
         self._check_keys(record, rows, names, scope, path)
@@ -105,6 +104,9 @@ class Merge(Walk, ABC):
             else:
                 fields[slot.key] = self.with_policy(values, slot, siblings)
         fields.update(siblings.made)
+        for slot in slots:
+            if slot.key in names and slot.key not in siblings.made:  # its filler is None
+                fields[slot.key] = self.column(siblings.given[slot.key], slot.scope, slot.path)
         if not record.may_hide_state:
             return record.join(column[0], fields)
         new = record.join(column[0], dict(fields))

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._compat.batching import make_jagged
 from ...fields import Pad, Policy
 from .dense import PYTHON_DTYPES, Assembler, check_dense, dtype_of, from_array, shape_of, vector
-from .errors import Path, disagreement, fix, kind_of, unfit, where
+from .errors import Noun, Path, disagreement, fix, kind_of, unfit, where
 from .values import is_array, is_number, numpy
 
 
@@ -23,7 +23,7 @@ class Rows(NamedTuple):
     lengths: list[int]
 
 
-def as_tensors(column: Sequence[Any], policy: Policy, path: Path, noun: str) -> list[Tensor]:
+def as_tensors(column: Sequence[Any], policy: Policy, path: Path, noun: Noun) -> list[Tensor]:
     """Arrays and lists become tensors."""
     tensors = []
     for value in column:
@@ -66,7 +66,10 @@ def aligned(tensors: Sequence[Tensor], dim: int, assembler: Assembler, path: Pat
         model = max(tensors, key=lambda tensor: (tensor.numel() > 0, tensor.dim()))
         if -model.dim() <= dim < model.dim():
             nothing = model.detach().narrow(dim, 0, 0)
-            tensors = [nothing if t.shape == (0,) else t for t in tensors]
+            form = (nothing.shape, nothing.dtype)
+            tensors = [
+                nothing if t.shape == (0,) and (t.shape, t.dtype) != form else t for t in tensors
+            ]
     return assembler.promoted(tensors, path)
 
 
@@ -87,7 +90,7 @@ def concatenated(
             f"{where(path)} has no dimension {dim} for {type(policy).__name__}: its shape is "
             f"{shapes}. A field with one value per sample needs no policy."
         ) from None
-    return Rows(assembler.cat(tensors, dim % tensors[0].dim(), sum(lengths), path), lengths)
+    return Rows(assembler.cat(tensors, dim % tensors[0].dim(), path, sum(lengths)), lengths)
 
 
 def joined_at_once(column: Sequence[Any], types: set[type], assembler: Assembler) -> Rows | None:

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._tree.attributes import state_of
-from ..._tree.handlers import DATA, Container, Inner
+from ..._tree.handlers import Container, Inner, Layout
 from ..._tree.parts import BUILT_INS
 from ..._tree.registry import REGISTRY
 from .values import holds_tensors
@@ -176,4 +176,4 @@ def _record(cls: type, handler: Container) -> Record:
 
 def has_inner_pieces(fields: dict[Any, Any]) -> bool:
     """Whether some parts are pieces that only make sense together, such as values and offsets."""
-    return any(type(key) is Inner and key.text and key is not DATA for key in fields)
+    return any((type(k) is Inner and k.text) or type(v) is Layout for k, v in fields.items())

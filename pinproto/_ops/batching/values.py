@@ -85,3 +85,19 @@ def _same_tensor(left: Tensor, right: Tensor) -> bool:
         left, right = left.to_dense(), right.to_dense()
     right = right.to(left.device)
     return torch.equal(left, right) or bool(((left == right) | left.isnan() & right.isnan()).all())
+
+
+def check_metadata(value: Any, path: Path) -> None:
+    """An attribute of a batched tensor or collection is shared, unless it may be per sample."""
+    if isinstance(value, Tensor) or is_array(value) or (isinstance(value, list) and value):
+        raise ValueError(
+            f"{where(path)} may be one value for all samples, or have an entry for each. "
+            f"{fix(path, 'Shared()', 'PerSample()')}"
+        )
+
+
+def sibling(value: Any, name: str | None, path: Path) -> Tensor | None:
+    """The lengths or mask that the policy of the field at `path` names, if it names one."""
+    if name is not None and not (isinstance(value, Tensor) and value.dim()):
+        raise ValueError(f"{where(path)} needs a tensor {name!r} beside it, as its policy says")
+    return None if name is None else value

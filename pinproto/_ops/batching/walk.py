@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sized
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from torch import Tensor
+from torch.nn import Module
 
-from ..._tree.handlers import Inner
+from ..._tree.handlers import DATA, Inner
 from ..._tree.methods import parameters_of
+from ..._tree.registration import unbatchable
 from ..._tree.registry import REGISTRY
 from ..._tree.selectors import NO_FIELDS, Choice, Scope, report_near_misses
 from ..._tree.tangles import MAX_DEPTH
 from ...fields import Fields, Flat, Pad, Policy, Shared
 from .errors import Path, fix, where
-from .records import Attribute, Metadata, Record
+from .records import Attribute, Metadata, Record, record_of
 
 HookName: TypeAlias = Literal["collate", "select", "concat"]
 SHARED_BY_DEFAULT = Shared()
@@ -79,6 +81,18 @@ class Walk:
         self.scope = scope
         self.matched: set[Choice] = set()
         self.keys: set[Hashable] = set()
+        self._owners: dict[int, Any] = {}
+
+    def entering(self, cls: type, owner: Any, scope: Scope) -> Scope:
+        """The scope inside `owner`, with the policies that its class registered."""
+        if not (registered := registered_fields(cls)):
+            return scope
+        self._owners.update((id(p), owner) for c in registered.choices for p in c.policies)
+        return scope.extended(registered)
+
+    def owner(self, policy: Flat, batch: Any) -> Any:
+        """What the policy's `counts` is about: an instance if its class registered it."""
+        return self._owners.get(id(policy), batch)
 
     def slots(self, record: Record, keys: Iterable[Any], scope: Scope, path: Path) -> list[Slot]:
         if len(path) >= MAX_DEPTH:
@@ -112,6 +126,29 @@ class Walk:
             error.add_note(f"at {where(path)}")
             raise
 
+    def check_reach(self, hook: Callable[..., Any], obj: Any, scope: Scope, path: Path) -> None:
+        """Refuse a policy that the hook would pass over."""
+        if not scope or hook is list or _takes_fields(hook):
+            return
+        record = record_of(type(obj))
+        fields = record.split(obj) if record else {}
+        for key, store in list(fields.items()):
+            if type(key) is Inner and (record := record_of(type(store))) and key is not DATA:
+                fields |= record.split(store)
+        for key in scope.heads.intersection(fields):
+            if scope.field(key).policies:
+                raise TypeError(
+                    f"{where(path)} is a {type(obj).__name__}, which has its own way to batch, so "
+                    f"the policy for {key!r} cannot apply inside it. Select the field that you "
+                    f"mean by its path, or use a dict, or give the hook a `fields` parameter."
+                )
+
+    def size_of(self, batch: Any, scope: Scope, path: Path) -> int | None:
+        """The number of samples in a batch whose class has hooks, if it says."""
+        if (size := REGISTRY.hooks(type(batch)).size) is not None:
+            return int(self.call(size, scope, path, batch))
+        return len(batch) if isinstance(batch, Sized) and not isinstance(batch, Mapping) else None
+
 
 def too_deep(path: Path) -> ValueError:
     return ValueError(
@@ -139,7 +176,11 @@ def hook_of(cls: type, name: HookName, path: Path) -> Callable[..., Any] | None:
     own = getattr(cls, "__collate__", None)
     hook: Callable[..., Any] | None = getattr(hooks, name) or (own if name == "collate" else None)
     has_others = own or hooks.collate or hooks.select or hooks.concat
-    if hook is None and has_others and not registered_fields(cls):
+    if hook is None:
+        is_refused = (has_others and not registered_fields(cls)) or issubclass(cls, Module)
+    else:
+        is_refused = hook is unbatchable
+    if is_refused:
         raise needs_hook(cls, name, path)
     return hook
 
