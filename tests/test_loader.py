@@ -662,3 +662,38 @@ def test_the_default_collate_takes_the_loaders_fields(workers, device):
         assert batch.wave.device.type == (device or "cpu") and batch.speaker.is_cpu
         expected = pinproto.collate(rows[start : start + 4], fields)
         assert_same_batch(pinproto.to(batch, "cpu"), expected)
+
+
+def test_waking_the_background_thread_never_blocks():
+    batches = iter(pinproto.DataLoader(range(4), num_workers=1))
+    for _ in range(5000):  # as when a deep window drains, and neither thread has to wait
+        batches._runner._pool.wake()
+    assert len(list(batches)) == 4
+
+
+def test_batches_of_long_strings_are_made_ahead():
+    made = multiprocessing.Value("i", 0)
+    dataset = Generated(9, lambda index: setattr(made, "value", index) or bytes(1 << 20))
+    batches = iter(pinproto.DataLoader(dataset, num_workers=1, prefetch_factor=6))
+    assert eventually(lambda: made.value == 5) and len(list(batches)) == 9
+
+
+def test_what_torch_carries_does_not_pile_up_behind_a_slow_sample():
+    started = multiprocessing.Value("i", 0)
+
+    def make(index):
+        started.value = max(started.value, index)
+        time.sleep(0.5 * (index == 0))
+        return torch.tensor(started.value).share_memory_()
+
+    assert next(iter(pinproto.DataLoader(Generated(99, make), None, num_workers=2))) < 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{"pin_memory": True}, {"device": "cuda"}])
+def test_a_pass_under_inference_mode_does_not_mark_later_ones(options):
+    dataset = Generated(4, numbered)
+    loader = pinproto.DataLoader(dataset, num_workers=1, persistent_workers=True, **options)
+    with torch.inference_mode():
+        next(iter(loader))
+    assert not any(tensor.is_inference() for batch in loader for tensor in batch.values())

@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import data
@@ -267,3 +268,39 @@ def test_states_of_format_version_1_still_open():
     for name, loader in loaders.items():
         loader.load_state_dict(saved[name]["state"])
         assert json.loads(json.dumps([list(loader), list(loader)])) == saved[name]["rest"]
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor, lambda order: [(n, "a") for n in order]])
+def test_a_changed_order_is_noticed_whatever_the_type_of_its_indices(kind):
+    class Unseeded:
+        def __iter__(self):
+            return iter(kind(next(orders)))
+
+    orders = iter([[0, 1, 2], [2, 1, 0]])
+    next(iter(loader := StatefulDataLoader(Generated(3, str), sampler=Unseeded())))
+    loader.load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match="cannot resume"):
+        iter(loader)
+
+
+def test_a_batch_sampler_may_refill_its_list():
+    class Refilling:
+        def __iter__(self):
+            batch = [0]
+            for batch[0] in range(9):
+                yield batch
+
+    options = {"batch_sampler": Refilling(), "num_workers": 1}
+    first, second = (StatefulDataLoader(range(9), **options) for _ in range(2))
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    assert torch.cat(list(second)).tolist() == list(range(1, 9))
+
+
+def test_a_streams_state_stays_small_after_one_worker_has_ended():
+    class Uneven(data.IterableDataset):
+        def __iter__(self):
+            return iter(range(1 + 999 * data.get_worker_info().id))
+
+    assert len(list(itertools.islice(loader := StatefulDataLoader(Uneven(), num_workers=2), 900)))
+    assert len(json.dumps(loader.state_dict())) < 800

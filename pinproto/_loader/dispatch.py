@@ -15,7 +15,7 @@ from .pool import Answer, Pool, Worker
 from .position import Request
 from .reading import brief
 from .recorder import Recorder
-from .scheduler import Policy, Scheduler, Ticket
+from .scheduler import MOST_BYTES, Policy, Scheduler, Ticket
 
 Batch: TypeAlias = Ticket[Request, Answer]
 
@@ -84,7 +84,10 @@ class Dispatcher:
             worker, nbytes = answer.worker, nbytes_of(answer)
             seconds = answer.timing[0] + answer.timing[1] + answer.hand_off
             self._silent_deaths[worker] = 0
-            if self.scheduler.arrive(worker, answer, nbytes, seconds).is_wanted:
+            # What torch carries takes /dev/shm and descriptors, so no more of it may pile up.
+            is_by_torch = self.pool.why_no_slots or (nbytes and answer.content.has_parts_by_torch)
+            weight = MOST_BYTES if is_by_torch else nbytes
+            if self.scheduler.arrive(worker, answer, weight, seconds).is_wanted:
                 self._recorder.hold(nbytes)
                 if answer.kind != END and (self._job.is_iterable or answer.snapshot):
                     self._progress[worker] = self._progress[worker].after_read(answer.snapshot)

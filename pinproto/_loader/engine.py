@@ -43,7 +43,7 @@ class Engine(Runner):
         self.may_change_thread = job.seeding is None and not is_persistent
         recorder.why_no_slots = self._pool.why_no_slots
         # Between two calls of `next`, the lane has the dispatcher. `_take_over` gets it back.
-        self._lane = None if delivery.gpu is None else Lane(delivery.gpu)
+        self._lane: Lane | None = None
         self._lanes_turn: Future[None] | None = None
         self._is_wanted_back = False
         self._staged: Staged | Exception | None = None  # for the batch that is due
@@ -52,6 +52,10 @@ class Engine(Runner):
         self._take_over()
         self._is_midway, self._staged = True, None
         super().begin(new)
+        if self._delivery.gpu is not None:  # a new one, as it takes over the consumer's modes
+            last, self._lane = self._lane, Lane(self._delivery.gpu)
+            if last is not None:
+                last.close()
         self._dispatcher.begin(new)
         self._hand_over()
         self._is_midway = False
@@ -184,8 +188,7 @@ class Engine(Runner):
 
     def _delivered(self, ticket: Batch, answer: Answer) -> None:
         if (position := self._pass.position) is not None and ticket.work.number >= 0:
-            position.deliver(ticket.work)
-            position.note_read(answer.worker, answer.snapshot, self.job.is_iterable)
+            position.record(ticket.work, answer.worker, answer.snapshot, self.job)
         self._is_midway = False
 
     def _end_pass(self) -> StopIteration:

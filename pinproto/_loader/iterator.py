@@ -58,7 +58,7 @@ class LoaderIterator(Iterator[Any]):
     def _num_yielded(self) -> int:
         return self._runner.delivered
 
-    def _reset(self, loader: DataLoader[Any]) -> None:
+    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         """Start the next pass."""
         vars(self).update(vars(loader._start_pass(self._owner)))
 

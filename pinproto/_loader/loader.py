@@ -121,6 +121,8 @@ class DataLoader(data.DataLoader[T_co]):
     def collate_fn(self) -> Callable[[Any], Any]:
         """The collate function. With workers it is as `shared_collate` returns it."""
         # So that the stock loader that accelerate builds from ours keeps the fast hand-off.
+        if "collate_fn" not in vars(self):
+            raise AttributeError("collate_fn")
         own: Callable[[Any], Any] = vars(self)["collate_fn"]
         return SharedCollate(own) if self.num_workers and own is not None else own
 

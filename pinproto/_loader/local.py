@@ -55,6 +55,5 @@ class LocalRunner(Runner):
 
     def _delivered(self, request: Request | None, snapshot: bytes | None) -> None:
         if (position := self._pass.position) is not None and request is not None:
-            position.deliver(request)
-            position.note_read(0, snapshot, self.job.is_iterable)
+            position.record(request, 0, snapshot, self.job)
         self._is_midway = False

@@ -113,7 +113,7 @@ class SeededOrder(Order):
         if not samplers.is_grouped:
             indices = next(self._items, _END)
             is_lazy = self._has_batches and isinstance(indices, Iterator)
-            return list(indices) if is_lazy else indices
+            return list(indices) if is_lazy or type(indices) is list else indices  # it may refill
         size = samplers.outer.batch_size
         indices = list(islice(self._items, size))
         return _END if len(indices) < (size if samplers.outer.drop_last else 1) else indices

@@ -13,6 +13,8 @@ from functools import cache
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
+import torch
+
 from .._transport.leases import Sender
 from .._transport.memory import why_no_slots
 from .._transport.package import Package
@@ -99,6 +101,9 @@ class Pool:
         # A started process waits for its arguments to be read, which is after it has imported
         # torch. So the job follows as a message, and the workers start side by side.
         is_sent = CARRIES_DESCRIPTORS and context.get_start_method() != "fork"
+        # That strategy counts the readers of a shared tensor as it is pickled.
+        strategy = torch.multiprocessing.get_sharing_strategy()  # type: ignore[no-untyped-call]
+        is_sent = is_sent and strategy != "file_system"
         self._job = None if is_sent else job
         self._job_message = _pickled(job) if is_sent else None
         self.workers: list[Worker] = []
@@ -106,6 +111,7 @@ class Pool:
         self.dead: list[Worker] = []
         self._selector = _Selector()
         self._alarm, self._bell = socket.socketpair()
+        self._bell.setblocking(False)
         self._selector.register(self._alarm, selectors.EVENT_READ)
         try:
             for worker_id in range(job.workers):
@@ -128,7 +134,7 @@ class Pool:
         for key, _ in ready:
             source = key.data
             if source is None:
-                self._alarm.recv(64)
+                self._alarm.recv(4096)
                 continue
             channel = source.channel
             if not channel.read():
@@ -143,7 +149,8 @@ class Pool:
 
     def wake(self) -> None:
         """End another thread's `wait`."""
-        self._bell.send(b"!")
+        with suppress(BlockingIOError):  # it is ringing already
+            self._bell.send(b"!")
 
     def look_for_dead(self) -> None:
         """A process that a worker forked from compiled code may keep the socket open."""

@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
+from .._tree.search import SCALARS
 from .channel import Message
-from .messages import Progress
+from .messages import Job, Progress
 
 
 @dataclass(slots=True, eq=False)
@@ -57,13 +58,29 @@ class Position:
             self.last = done
             self.sampler_state, self.sampler_reads = done.sampler_state, done.sampler_reads
 
-    def note_read(self, worker: int, snapshot: bytes | None, is_iterable: bool) -> None:
+    def record(self, request: Request, worker: int, snapshot: bytes | None, job: Job) -> None:
+        """The user has been given this batch, or its error."""
         self.turn = worker + 1
-        if is_iterable or snapshot is not None:
+        if job.is_iterable:
+            self.batches += 1
+        else:
+            self.deliver(request)
+        if job.is_iterable or snapshot is not None:
             self.workers[worker] = self.workers[worker].after_read(snapshot)
 
 
 def checksum(indices: Any) -> int | None:
-    """Tells whether a sampler gives the same batch again. None if it is not of plain numbers."""
-    numbers = indices if type(indices) is list else [indices]
-    return zlib.crc32(repr(numbers).encode()) if {int}.issuperset(map(type, numbers)) else None
+    """Tells whether a sampler gives the same batch again. None if its indices cannot be read."""
+    try:
+        return zlib.crc32(repr(_plain(indices)).encode())
+    except TypeError:
+        return None
+
+
+def _plain(index: Any) -> object:
+    index = index.tolist() if hasattr(index, "tolist") else index  # from NumPy or torch
+    if isinstance(index, list | tuple):
+        return list(index) if SCALARS.issuperset(map(type, index)) else list(map(_plain, index))
+    if type(index) not in SCALARS:
+        raise TypeError("its text may hold an address")
+    return index

@@ -28,6 +28,8 @@ class Parcel:
         self._package = package._replace(new_slots={}) if package.new_slots else package
         used = package.large
         self.nbytes = package.end + sum(used.values())
+        if package.by_torch:
+            self.nbytes += sum(map(_size, package.by_torch.values()))
         if type(package.bundle) is int:
             used = used | {package.bundle: package.end}
         self.slots = {number: sender.slots[number] for number in used}
@@ -135,6 +137,10 @@ class _Unpickler(pickle.Unpickler):
         if module == pickling.__name__ and name in self.supplied:
             return self.supplied[name]
         return super().find_class(module, name)
+
+
+def _size(carried: Tensor | UntypedStorage) -> int:
+    return carried.nbytes if isinstance(carried, Tensor) else carried.nbytes()
 
 
 def _is_strided(tensor: Tensor) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import pickle
+import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -137,7 +138,11 @@ class Writer:
 def is_a_few_plain_values(batch: Any) -> bool:
     """Such as a list of strings, which is fastest to send as it is."""
     items = batch if type(batch) in (list, tuple) else (batch,)
-    return len(items) <= 256 and SCALARS.issuperset(map(type, items))
+    return (
+        len(items) <= 256
+        and SCALARS.issuperset(map(type, items))
+        and sum(map(sys.getsizeof, items)) <= 2 * _INLINE_BYTES  # more could fill the socket
+    )
 
 
 def _are_simple(tensors: list[Tensor], dtypes: list[torch.dtype]) -> bool:
