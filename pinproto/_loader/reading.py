@@ -16,7 +16,9 @@ from torch.utils.data import IterDataPipe, MapDataPipe, Subset, graph_settings
 
 from .._compat.loading import is_profiling
 from .messages import COLLATING, NO_TIME, READING, Begin, Job, Progress, Snapshot, Stateful
+from .monai_draws import drawing_from_numpy, random_transforms
 from .seeding import Reseeder
+from .streams import forget_loaded_state, has_exact_state
 
 EXHAUSTED: Final = object()
 _brief = reprlib.Repr()
@@ -39,7 +41,8 @@ class Reader:
         self._epoch: int | None = None
         self._seed_sample: Reseeder | None = None
         self._seed_collate: Reseeder | None = None
-        self._is_stateful = isinstance(job.dataset, Stateful)
+        self._is_stateful = has_exact_state(job.dataset)
+        self._monai_transforms: list[Any] = []
         self.timing = NO_TIME
 
     def begin(self, epoch: int, resume: Progress | None) -> None:
@@ -49,6 +52,12 @@ class Reader:
         """The batch, or `EXHAUSTED`."""
         if epoch != self._epoch:
             self._enter(epoch)
+        if not self._monai_transforms:
+            return self._read(position, indices)
+        with drawing_from_numpy(self._monai_transforms):
+            return self._read(position, indices)
+
+    def _read(self, position: int, indices: Any) -> Any:
         times = [perf_counter()]
         profiling = is_profiling()
         if profiling:
@@ -88,9 +97,8 @@ class Reader:
 
     def _enter(self, epoch: int) -> None:
         self._epoch, job = epoch, self._job
-        seeding = job.seeding
-        # A stream's workers may seed themselves alike, to agree on their shares.
-        if seeding and (seeding.is_explicit or not (job.is_iterable and job.workers)):
+        if (seeding := job.seeding) and seeds_each_sample(job):
+            self._monai_transforms = random_transforms(job)
             stream = self._worker_id if job.is_iterable else 0
             self._seed_sample = Reseeder(seeding.derive(epoch, f"samples {stream}"))
             self._seed_collate = Reseeder(seeding.derive(epoch, f"collate {stream}"))
@@ -171,6 +179,8 @@ class StreamReader(Reader):
             self._seed_sample(-1)
         if saved.dataset is not None:
             self._dataset.load_state_dict(saved.dataset)
+        elif self._job.snapshot_every:
+            forget_loaded_state(self._dataset)
         iterator = self._iterator = iter(self._dataset)
         self._has_stateful_iterator = isinstance(iterator, Stateful)
         if saved.iterator is not None:
@@ -179,7 +189,8 @@ class StreamReader(Reader):
 
     def _skip(self, reads: int) -> int:
         for done in range(reads):
-            with suppress(Exception):  # it was raised the first time
+            # An error was raised the first time.
+            with suppress(Exception), drawing_from_numpy(self._monai_transforms):
                 if self._samples(0, None, [])[0] is EXHAUSTED:
                     return done
         return reads
@@ -210,6 +221,12 @@ class StreamReader(Reader):
 
 def reader_class(job: Job) -> type[Reader]:
     return StreamReader if job.is_iterable else MapReader
+
+
+def seeds_each_sample(job: Job) -> bool:
+    # A stream's workers may seed themselves alike, to agree on their shares.
+    seeding = job.seeding
+    return seeding is not None and (seeding.is_explicit or not (job.is_iterable and job.workers))
 
 
 def seed_datapipe(job: Job, begin: Begin) -> None:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import copy
+import operator
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,21 +18,64 @@ _PREDICTABLE = frozenset(
 )
 
 
+class Listener:
+    """Passes for the sampler that it wraps, and tells the loader of each call to `set_epoch`."""
+
+    __slots__ = ("_epochs", "_stream", "_wrapped")
+
+    def __init__(self, wrapped: Any, epochs: Epochs, stream: Any) -> None:
+        for name, value in zip(self.__slots__, (epochs, stream, _bare(wrapped)), strict=True):
+            object.__setattr__(self, name, value)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epochs.announce(operator.index(epoch))
+        if hasattr(self._wrapped, "set_epoch"):
+            self._wrapped.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        indices: Iterator[Any] = iter(self._wrapped)
+        return indices
+
+    def __len__(self) -> int:
+        return len(self._wrapped)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._wrapped)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._wrapped, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._wrapped, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return Listener, (self._wrapped, self._epochs, self._stream)
+
+
+def _bare(sampler: Any) -> Any:
+    return sampler._wrapped if type(sampler) is Listener else sampler
+
+
 class Samplers:
     """A loader's batch sampler or sampler, and those that it wraps."""
 
     def __init__(self, outer: Any) -> None:
-        self.outer = outer
+        self.outer = _bare(outer)
         # Torch's batch sampler only groups indices, so what matters is the sampler inside it.
         self.is_grouped = type(outer) is data.BatchSampler
-        self.source: Any = self.outer.sampler if self.is_grouped else outer
+        source = outer.sampler if self.is_grouped else outer
+        self.source = _bare(source)
         self.is_predictable = type(self.source) in _PREDICTABLE
-        self.chain: list[Any] = [outer]
+        self.chain: list[Any] = [self.outer]
         for sampler in self.chain:
-            for inner in (getattr(sampler, name, None) for name in ("batch_sampler", "sampler")):
+            for name in "batch_sampler", "sampler":
+                inner = _bare(getattr(sampler, name, None))
                 if inner is not None and not any(inner is known for known in self.chain):
                     self.chain.append(inner)
         self.with_epochs = [each for each in self.chain if hasattr(each, "set_epoch")]
+        if type(source) is Listener and source._stream is not None:  # it orders itself
+            self.with_epochs.append(source._stream)
 
     @property
     def epoch(self) -> int | None:
@@ -48,7 +94,8 @@ class Samplers:
 
     @property
     def shares_out_ranks(self) -> bool:
-        return any(isinstance(each, data.DistributedSampler) for each in self.chain)
+        shard = getattr(sys.modules.get("accelerate.data_loader"), "BatchSamplerShard", ())
+        return any(isinstance(each, (data.DistributedSampler, shard)) for each in self.chain)
 
     def stand_in(self, epoch: int | None) -> Any:
         """A copy of a predictable source, which draws from the global generator."""
@@ -69,9 +116,39 @@ class Epochs:
         self.upcoming = 0
         self.user_sets_sampler = False
         self._last_seen: int | None = 0
+        self._announced: int | None = None  # until a pass has taken it up
+        self._latest: int | None = None
+        self._offset = 0  # from a trainer's numbers to ours
+        # A trainer that took a stream's first batch before it announced any epoch is one batch
+        # ahead of its training, and stays so. Lightning is, for a stream with no length.
+        self.holds_first_batch = False
+        self.trainer_reads_ahead: bool | None = None
+
+    def announce(self, epoch: int) -> None:
+        if epoch != self._latest:  # accelerate repeats the number after a `break`
+            self._announced = self._latest = epoch
+        if self.trainer_reads_ahead is None:
+            self.trainer_reads_ahead = self.holds_first_batch
+
+    def renumber(self, told: int, epoch: int) -> None:
+        """What was announced is the next pass, which is `epoch`."""
+        self._announced, self._offset = told, epoch - told
+
+    def told(self, samplers: Samplers) -> int | None:
+        """The epoch that a sampler was told since the latest pass began."""
+        # Any other sampler may count its epochs by itself.
+        if self._announced is None and samplers.is_predictable:
+            return None if (epoch := samplers.epoch) == self._last_seen else epoch
+        return self._announced
+
+    def confirm(self, told: int, epoch: int, samplers: Samplers) -> None:
+        """What was announced is the pass under way, which is `epoch`."""
+        self._offset = epoch - told
+        self.upcoming, self._announced, self._last_seen = epoch + 1, None, samplers.epoch
 
     def set(self, epoch: int, samplers: Samplers) -> None:
         samplers.set_epoch(epoch)
+        self._announced, self._latest, self._offset = None, None, 0
         self.upcoming, self.user_sets_sampler, self._last_seen = epoch, False, samplers.epoch
 
     def restore(
@@ -79,18 +156,31 @@ class Epochs:
     ) -> None:
         if sampler_epoch is not None:
             samplers.set_epoch(sampler_epoch)
+        self._announced, self._latest, self._offset = None, None, 0
         self.upcoming, self.user_sets_sampler, self._last_seen = upcoming, by_user, samplers.epoch
 
     def notice(self, samplers: Samplers) -> None:
         """Follow a call to the sampler's own `set_epoch`."""
-        if (epoch := samplers.epoch) is not None and epoch != self._last_seen:
+        epoch = samplers.epoch
+        has_changed = epoch is not None and epoch != self._last_seen
+        if self._announced is not None and (epoch == self._announced or not has_changed):
+            self.upcoming = self._announced + self._offset
+            self.user_sets_sampler, self._last_seen = has_changed and epoch == self.upcoming, epoch
+        elif epoch is not None and has_changed:
             self.upcoming, self.user_sets_sampler, self._last_seen = epoch, True, epoch
+            self._announced = None
+
+    def next_for_sampler(self, samplers: Samplers) -> int | None:
+        """For a state between passes. A trainer that reads ahead would announce it too late."""
+        is_ours_to_set = self.trainer_reads_ahead and not self.user_sets_sampler
+        return self.upcoming if is_ours_to_set and samplers.epoch is not None else samplers.epoch
 
     def begin(self, samplers: Samplers, advances_sampler: bool) -> tuple[int, int | None]:
         """The new pass's epoch, and the one that its sampler must use."""
         self.notice(samplers)
         epoch, sampler_epoch = self.upcoming, samplers.epoch
-        self.upcoming += 1
+        advances_sampler = advances_sampler or self._announced is not None
+        self.upcoming, self._announced = epoch + 1, None
         if sampler_epoch is not None and advances_sampler and not self.user_sets_sampler:
             sampler_epoch = epoch
             # A predictable one has a stand-in. Left alone, it shows each call of the user's.

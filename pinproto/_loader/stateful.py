@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sized
+from contextlib import suppress
 from multiprocessing.context import BaseContext
 from typing import Any, TypeVar
 
@@ -19,14 +19,16 @@ from .._ops.options import Skip
 from .._pipeline.destination import check_count
 from .._pipeline.stages import PinMemoryMap
 from ..fields import Fields
+from .announcing import ListeningIterator, listen
 from .iterator import LoaderIterator, Owner
 from .loader import DataLoader, ranks
-from .messages import Progress, Stateful
+from .messages import Progress
 from .passes import Pass
 from .position import Position
 from .samplers import Samplers
 from .seeding import Seeding, draw_seed
 from .state import Setup, State, decode, encode
+from .streams import remembers_passes
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -86,7 +88,8 @@ class StatefulDataLoader(DataLoader[T_co]):
         self.snapshot_every_n_steps = snapshot_every_n_steps
         self._drawn_seed: int | None = None
         self._position: Position | None = None  # of the latest pass, or the one that was loaded
-        self._is_loaded = False
+        self._one_behind: Position | None = None  # before the latest batch, if a trainer needs it
+        self._is_loaded = self._is_another_ranks = False
         super().__init__(
             dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn,
             pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator,
@@ -94,6 +97,7 @@ class StatefulDataLoader(DataLoader[T_co]):
             pin_memory_device=pin_memory_device, in_order=in_order, device=device, seed=seed,
             fields=fields, dtype=dtype, skip=skip, pin_memory_map=pin_memory_map,
         )  # fmt: skip
+        listen(self, made_sampler=sampler is None)
 
     def state_dict(self) -> dict[str, Any]:
         """The state just after the last batch that was delivered.
@@ -102,7 +106,10 @@ class StatefulDataLoader(DataLoader[T_co]):
             A small dict, which `torch.load(weights_only=True)` opens if it opens the states of
             the dataset and the sampler. After a finished pass, it stands for the start of the next.
         """
-        return self._state_at(self._position)
+        position = self._position
+        if self._epochs.trainer_reads_ahead and position and not position.is_finished:
+            position = self._one_behind or position
+        return self._state_at(position)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a state.
@@ -118,12 +125,13 @@ class StatefulDataLoader(DataLoader[T_co]):
         state, samplers = decode(state_dict), Samplers(index_sampler(self))
         self._check(state, samplers)
         position, epochs = state.position, self._epochs
-        if state.rank != ranks()[0]:  # Lightning gives every rank the state of rank 0
+        self._is_another_ranks = state.rank != ranks()[0]  # Lightning gives each rank that of 0
+        if self._is_another_ranks:
             position.checksum = None
         position.workers = position.workers or self._fresh_workers()
         if isinstance(last := self._iterator, LoaderIterator):
             last.close()  # the workers hold the seed, and datasets that have moved on
-        self._iterator = None
+        self._iterator = self._one_behind = None
         epochs.restore(position.epoch, position.sampler_epoch, state.user_sets_sampler, samplers)
         self._drawn_seed, self._position, self._is_loaded = state.seed, position, True
 
@@ -137,7 +145,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         if position is None or position.is_finished:
             self._epochs.notice(samplers)
             position = self._following(position, self._epochs.upcoming)
-            position.sampler_epoch = samplers.epoch
+            position.sampler_epoch = self._epochs.next_for_sampler(samplers)
             if not samplers.is_predictable:
                 position.generators = [generator.get_state() for generator in samplers.generators]
         by_user = self._epochs.user_sets_sampler
@@ -150,8 +158,7 @@ class StatefulDataLoader(DataLoader[T_co]):
             return position
         if last.is_finished and last.sampler_state is not None:
             position.sampler_state, position.sampler_is_behind = last.sampler_state, True
-        lives_on = self.persistent_workers or not self.num_workers
-        if lives_on and isinstance(self.dataset, Stateful):
+        if self._dataset_carries_over():
             is_iterable = isinstance(self.dataset, data.IterableDataset)
             position.workers = [
                 progress.in_next_pass(last.is_finished) if is_iterable else progress
@@ -159,12 +166,23 @@ class StatefulDataLoader(DataLoader[T_co]):
             ]
         return position
 
+    def _dataset_carries_over(self) -> bool:
+        lives_on = self.persistent_workers or not self.num_workers
+        return lives_on and remembers_passes(self.dataset)
+
+    def _must_count_batches(self) -> bool:
+        """Whether the loaded places are in another rank's stream, so that only the count holds."""
+        is_foreign = self._is_loaded and self._is_another_ranks
+        is_stream = isinstance(self.dataset, data.IterableDataset)
+        return is_foreign and is_stream and not self._dataset_carries_over()
+
     def _position_for(self, epoch: int) -> tuple[Position, bool]:
         last, resumes = self._position, self._is_loaded
-        if last is not None and resumes and (last.epoch == epoch or not last.has_started):
-            # A copy, so that the loaded one is still there if the pass fails to start.
-            copies = {"ahead": dict(last.ahead), "workers": list(last.workers)}
-            return dataclasses.replace(last, epoch=epoch, **copies), True  # type: ignore[arg-type]
+        goes_on = last is not None and resumes and (last.epoch == epoch or not last.has_started)
+        if last is not None and goes_on and not self._must_count_batches():
+            position = _copy(last)  # so that the loaded one is still there if the pass fails
+            position.epoch = epoch
+            return position, True
         position = self._following(None if resumes else last, epoch)
         position.sampler_state, position.sampler_is_behind = None, False  # the sampler is there
         return position, False
@@ -178,8 +196,12 @@ class StatefulDataLoader(DataLoader[T_co]):
             raise
 
     def _iterator_over(self, owner: Owner, samplers: Samplers, new: Pass) -> LoaderIterator:
-        self._position, self._is_loaded = new.position, False
-        return _StatefulIterator(owner, samplers.outer, self, new.position)
+        if (loaded := self._position) and self._must_count_batches() and loaded.epoch == new.epoch:
+            with suppress(StopIteration):  # this rank's stream is shorter
+                for _ in range(loaded.batches):
+                    owner.runner.next()
+        self._position, self._one_behind, self._is_loaded = new.position, None, False
+        return _StatefulIterator(owner, samplers, self, new)
 
     def _seeding(self, samplers: Samplers) -> Seeding:
         if self.seed is None and self._drawn_seed is None:
@@ -220,22 +242,28 @@ class StatefulDataLoader(DataLoader[T_co]):
             )
 
 
-class _StatefulIterator(LoaderIterator):
+class _StatefulIterator(ListeningIterator):
     def __init__(
-        self,
-        owner: Owner,
-        index_sampler: object,
-        loader: StatefulDataLoader[Any],
-        position: Position | None,
+        self, owner: Owner, samplers: Samplers, loader: StatefulDataLoader[Any], new: Pass
     ) -> None:
-        super().__init__(owner, index_sampler)
-        # A loader keeps the iterator of its persistent workers, and a cycle would keep both.
-        self._loader = weakref.proxy(loader) if loader.persistent_workers else loader
-        self._position = position
+        super().__init__(owner, samplers, loader, new)
+        self._position = new.position
 
     def state_dict(self) -> dict[str, Any]:
         """As the loader's, for this pass."""
-        return self._loader._state_at(self._position)
+        state: dict[str, Any] = self._loader._state_at(self._position)
+        return state
+
+    def _deliver(self) -> Any:
+        epochs = self._epochs
+        if self._position and (epochs.trainer_reads_ahead or epochs.holds_first_batch):
+            with suppress(ReferenceError):  # the loader is gone
+                self._loader._one_behind = _copy(self._position)
+        return self._runner.next()
+
+
+def _copy(position: Position) -> Position:
+    return dataclasses.replace(position, ahead=dict(position.ahead), workers=list(position.workers))
 
 
 def _length(obj: object) -> int | None:

@@ -16,8 +16,9 @@ from .._transport.writer import Writer, is_a_few_plain_values
 from .channel import Channel, Message
 from .failures import describe_failure
 from .messages import END, FAILURE, IDLE, NO_TIME, PACKAGE, PLAIN, SENDING, Begin, Job
+from .monai_draws import seed_transforms
 from .process import prepare_process
-from .reading import EXHAUSTED, reader_class, seed_datapipe, shard_datapipe
+from .reading import EXHAUSTED, reader_class, seed_datapipe, seeds_each_sample, shard_datapipe
 from .seeding import seed_worker
 
 
@@ -111,6 +112,8 @@ class _Worker:
             base_seed = job.base_seed if job.seeding is None else job.seeding.base_seed(epoch)
             seed_worker(base_seed, self._id)
             set_worker_info(self._id, job.workers, base_seed + self._id, job.dataset)
+            if not seeds_each_sample(job):
+                seed_transforms(job, base_seed + self._id)
         self._epoch = epoch
 
     def _answer(self, epoch: int, position: int, indices: Any) -> Message:
