@@ -20,6 +20,7 @@ LAYERS = [
     "_ops",
     "_pipeline _transport",
     "_loader nodes testing __init__ _adapters register",
+    "frameworks",
 ]
 
 
@@ -35,7 +36,7 @@ def test_imports_follow_the_layers():
 
 
 def test_the_public_names():
-    modules = "extend", "fields", "nodes", "protocols", "testing"
+    modules = "extend", "fields", "frameworks", "nodes", "protocols", "testing"
     public = {name for name in vars(pinproto) if name[0] != "_" and name not in modules}
     assert public - {"TYPE_CHECKING", "import_module"} == set(pinproto.__all__)
     assert all(getattr(pinproto, name).__doc__ for name in pinproto.__all__)

@@ -1,0 +1,1 @@
+"""Helpers for training frameworks. `import pinproto` imports none of them."""
