@@ -13,6 +13,7 @@ nav:
   - Loading: loading.md
   - Exact and resumable loading: exact.md
   - Prefetching: prefetching.md
+  - Frameworks: frameworks.md
   - Typing: typing.md
   - Replacing your helper: migrating.md
   - Troubleshooting: troubleshooting.md
