@@ -1,7 +1,7 @@
 """Input for mypy, never run. Exactly the lines marked as rejected must be errors."""
 
-from collections.abc import Iterator
-from typing import Self, assert_type
+from collections.abc import Iterator, Sequence
+from typing import Any, Self, assert_type
 
 import torch
 from torchdata.nodes import IterableWrapper
@@ -10,7 +10,7 @@ from torchvision.tv_tensors import BoundingBoxes
 
 import pinproto
 from pinproto import SupportsPinMemory, SupportsTo
-from pinproto.fields import KeepDtype
+from pinproto.fields import KeepDtype, Pad
 
 
 class Right:
@@ -62,3 +62,32 @@ def uses(batch: dict[str, BoundingBoxes], features: KeyedJaggedTensor) -> None:
     assert_type(iter(pinproto.prefetch([features], "cuda")), Iterator[KeyedJaggedTensor])
     assert_type(next(pinproto.nodes.PinMemory(IterableWrapper([features]))), KeyedJaggedTensor)
     pinproto.to(batch, torch.half)  # rejected
+
+
+class Collates:
+    @classmethod
+    def __collate__(cls, samples: Sequence[Self]) -> list[Self]:
+        return list(samples)
+
+
+e: pinproto.SupportsCollate = Collates()
+f: pinproto.SupportsCollate = Right()  # rejected
+
+
+def batches(batch: Registered, maybe: Registered | None) -> None:
+    fields = {"x": Pad(0, side="left")}
+    assert_type(pinproto.select(batch, slice(2), fields), Registered)
+    assert_type(pinproto.select(batch, torch.ones(2) > 0), Registered)
+    assert_type(pinproto.microbatches(batch, 2, fields), list[Registered])
+    assert_type(pinproto.concat([batch, batch]), Registered)
+    assert_type(pinproto.all_gather(maybe), Registered)
+    assert_type(pinproto.collate([batch], fields), Registered)
+    assert_type(pinproto.uncollate(batch), list[Registered])
+    assert_type(pinproto.collate([torch.ones(2)]), torch.Tensor)
+    assert_type(pinproto.collate([1, 2]), torch.Tensor)
+    assert_type(pinproto.collate([{"x": 1}]), dict[str, Any])
+    assert_type(pinproto.collate([(1, "a")]), Any)
+    assert_type(pinproto.collate([Collates()]), Any)
+    pinproto.select(batch, 0)  # rejected
+    pinproto.microbatches(batch, 2, {"x": Pad})  # rejected
+    Pad(side="up")  # rejected

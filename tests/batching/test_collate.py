@@ -127,11 +127,12 @@ def test_a_tensors_attributes_are_shared_unless_a_policy_says_otherwise():
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("shape", [(), (3,), (3000,)])
 @pytest.mark.parametrize("gradients", [False, True])
-def test_pad_is_pad_sequence(side, shape, gradients):
-    values = [torch.rand(n, *shape, requires_grad=gradients) for n in (2, 0, 5)]
+@pytest.mark.parametrize("lengths", [[2, 0, 5], [2, 0, 5] * 20], ids=len)
+def test_pad_is_pad_sequence(side, shape, gradients, lengths):
+    values = [torch.rand(n, *shape, requires_grad=gradients) for n in lengths]
     batch = column(values, Pad(-1, side=side, lengths="n", mask="mask"))
     assert_same(batch["x"], pad_sequence(values, True, -1, side))
-    assert batch["n"].tolist() == [2, 0, 5] and torch.equal(batch["mask"], batch["x"] >= 0)
+    assert batch["n"].tolist() == lengths and torch.equal(batch["mask"], batch["x"] >= 0)
     if gradients:
         batch["x"].sum().backward()
         assert all(torch.equal(value.grad, torch.ones_like(value)) for value in values)
@@ -268,6 +269,9 @@ ERRORS = [
         [ones(1), tensor([2**24 + 1])],
         None,
     ),
+    (TypeError, "int64 in sample 200", [ones(1)] * 200 + [tensor([2**24 + 1])], None),
+    (TypeError, "int64 in sample 200", [ones(1)] * 200 + [tensor([2**24 + 1])], Pad()),
+    (TypeError, "int64 in sample 1", [ones(1), tensor([2**24 + 1])], Flat()),
     (ValueError, "no one dtype", [2**70, 1], None),
     (ValueError, "no one dtype", [0.5, 2**53 + 1], None),
     (ValueError, "cpu in sample 0; meta in sample 1", [ones(1), ones(1, device="meta")], None),

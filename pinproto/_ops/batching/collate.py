@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from itertools import chain
-from typing import Any
+from pathlib import PurePath
+from typing import Any, Protocol, TypeAlias, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -16,21 +17,42 @@ from ..._tree.plugins import package_of
 from ..._tree.registry import REGISTRY
 from ..._tree.search import SCALARS
 from ..._tree.selectors import NO_FIELDS, Scope
+from ..._tree.tangles import MAX_DEPTH
 from ...fields import Fields, Flat, Jagged, Pad, PerSample, Policy, Shared
+from ...protocols import SupportsCollate
 from .dense import Allocator, Assembler, attributes_of, check_dense, from_array
 from .errors import Noun, Path, brief, fix, unfit, where
 from .merge import Column, Merge, Siblings
 from .padding import pad_samples
 from .ragged import JaggedMaker, concatenated, holds_plain_items, offsets_of
-from .records import record_of
+from .records import DICT_RECORD, record_of
 from .values import check_opaque, is_array, is_number, numpy
-from .walk import SHARED_BY_DEFAULT, Slot, hook_of, needs_hook, scope_of
+from .walk import SHARED_BY_DEFAULT, Slot, hook_of, needs_hook, scope_of, too_deep
+
+T = TypeVar("T")
+K = TypeVar("K")
+
+
+class _Array(Protocol):
+    @property
+    def __array_interface__(self) -> Any: ...
+
+
+_ChangesClass: TypeAlias = SupportsCollate | Sequence[Any] | PurePath | _Array
 
 _SAMPLE = Noun("sample")
 _TENSOR, _DICT = {Tensor}, {dict}
 _TRANSPOSED = (torch.Size, range, bytearray, memoryview, array.array)  # as torch does
 
 
+@overload
+def collate(samples: Iterable[int | float], fields: Fields | None = None) -> Tensor: ...
+@overload
+def collate(samples: Iterable[dict[K, Any]], fields: Fields | None = None) -> dict[K, Any]: ...
+@overload
+def collate(samples: Iterable[_ChangesClass], fields: Fields | None = None) -> Any: ...
+@overload
+def collate(samples: Iterable[T], fields: Fields | None = None) -> T: ...
 def collate(samples: Iterable[Any], fields: Fields | None = None) -> Any:
     """Make a batch from samples, with nothing lost. It works as any loader's `collate_fn`.
 
@@ -106,12 +128,23 @@ class _Collate(Merge):
             if (batch := self.plain_dicts(column, scope, path)) is not None:
                 return batch
         elif len(types) == 1:
+            if (
+                (cls is tuple or cls is list)
+                and not scope.heads
+                and len(set(map(len, column))) == 1
+            ):
+                if len(path) >= MAX_DEPTH:
+                    raise too_deep(path)
+                columns = enumerate(zip(*column, strict=True))
+                return [self.column(values, scope, (*path, (i, False))) for i, values in columns]
             if cls is int or cls is float or cls is bool:
                 return self.assembler.numbers(column, types, path)
             if cls is str:
                 return column[:]
             if (np := numpy()) is not None and cls is np.ndarray:
                 return self.assembler.stack_arrays(column, path)
+        if types == _DICT:
+            return self.records(DICT_RECORD, column, scope, path)
         return self._uncommon(column, types, scope, path)
 
     def _uncommon(self, column: Column, types: set[type], scope: Scope, path: Path) -> Any:
@@ -232,7 +265,7 @@ def _is_scalar(value: Any) -> bool:
 def _check_given(name: str, siblings: Siblings, made: Tensor | None, path: Path) -> None:
     """Samples may bring a sibling of their own, such as a mask of ones, if it says nothing more."""
     given = siblings.given.get(name, ())
-    if all(value is None for value in given):
+    if set(map(type, given)) <= {type(None)}:
         return
     is_mask = made is not None and made.dtype is torch.bool
     wanted = [] if made is None else (made.flatten(1).sum(1) if is_mask else made).tolist()

@@ -29,7 +29,7 @@ from .errors import (
 from .listing import is_per_sample
 from .merge import Column, Merge, Siblings
 from .padding import check_value, pad_to
-from .ragged import JaggedMaker, Rows, aligned, offsets_of
+from .ragged import JaggedMaker, Rows, aligned, lengths_along, offsets_of
 from .records import Record, record_of
 from .spans import flat_dim, flat_spans, is_jagged, jagged_spans
 from .values import check_metadata, check_opaque, holds_tensors, is_array, numpy, sibling
@@ -145,15 +145,12 @@ class Concat(Merge):
 
     def tensors(self, column: Column, path: Path) -> Tensor:
         check_dense(column[0], path)
-        try:
-            self.measure([shape[0] for shape in map(shape_of, column)], path)
-        except IndexError:
-            raise no_dimension(path) from None
-        if self.sizes and all(self.sizes):
-            tensors = self.assembler.promoted(column, path)
-        else:
-            tensors = aligned(column, 0, self.assembler, path)
-        return self.assembler.cat(tensors, 0, path)
+        if (sizes := lengths_along(column, 0)) is None:
+            raise no_dimension(path)
+        self.measure(sizes, path)
+        if 0 in sizes:
+            column = aligned(column, 0, self.assembler, path)
+        return self.assembler.cat(column, 0, path)
 
     def items(self, column: Column, path: Path) -> Any:
         self.measure(list(map(len, column)), path)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from torch import Tensor
 
@@ -15,8 +15,15 @@ from .walk import (
 )
 
 T = TypeVar("T")
+K = TypeVar("K")
 
 
+@overload
+def uncollate(batch: dict[K, Any], fields: Fields | None = None) -> list[dict[K, Any]]: ...
+@overload
+def uncollate(batch: Sequence[Any], fields: Fields | None = None) -> list[Any]: ...
+@overload
+def uncollate(batch: T, fields: Fields | None = None) -> list[T]: ...
 def uncollate(batch: Any, fields: Fields | None = None) -> list[Any]:
     """Take a batch apart into its samples. Their tensors are views of the batch's.
 

@@ -20,10 +20,11 @@ from .dense import check_dense
 from .divisions import Division, take
 from .errors import Path, no_dimension, not_a_list, sizes_differ, unfit, where
 from .listing import is_per_sample
-from .padding import Padded, trimmed
+from .padding import Padded
 from .ragged import JaggedMaker, Rows, offsets_of
 from .records import Record, has_inner_pieces, record_of
 from .spans import flat_spans, is_jagged, jagged_spans
+from .trimming import trimmed
 from .values import check_metadata, check_opaque, holds_tensors, is_array, sibling
 from .walk import (
     SHARED_BY_DEFAULT,
@@ -115,6 +116,8 @@ class Cutter(Walk):
         if not keys:
             return map(dict, repeat(()))
         sized = next((part for part in parts if isinstance(part, list | tuple)), None)
+        if sized is not None and len(sized) == 1:
+            return [dict(zip(keys, map(next, map(iter, parts)), strict=False))]
         if sized is None:
             return map(dict, map(zip, repeat(keys), zip(*parts, strict=False)))
         results: list[dict[Any, Any]] = [{} for _ in sized]
@@ -135,7 +138,7 @@ class Cutter(Walk):
             if items and is_per_sample(items, scope):
                 return self.listed(record, obj, fields, items, path)
         scope = self.entering(record.cls, obj, scope)
-        slots = self.slots(record, fields, scope, path)
+        slots = self.slots(record, fields, scope, path).each
         filled: dict[Any, Iterable[Any] | None] = {}  # None: the results do without it
         parts = {
             slot.key: self.with_policy(fields[slot.key], _Field(slot, fields, filled))

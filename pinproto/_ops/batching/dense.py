@@ -49,31 +49,49 @@ class Assembler:
         return self.empty(shape, first.dtype)
 
     def stack(self, tensors: Sequence[Tensor], path: Path) -> Tensor:
-        first = tensors[0]
+        first, out = tensors[0], None
         check_dense(first, path)
-        tensors = self.promoted(tensors, path)
-        out = self.empty and self.out(tensors, (len(tensors), *first.shape))
+        if self.empty is not None:
+            tensors = self.promoted(tensors, path)
+            out = self.out(tensors, (len(tensors), *first.shape))
         try:
-            return torch.stack(tensors, out=out)  # type: ignore[arg-type]
+            result = torch.stack(tensors, out=out)  # type: ignore[arg-type]
         except RuntimeError as error:
             raise self.explained(error, tensors, path) from None
+        return self.exact(result, tensors, path)
 
     def cat(self, tensors: Sequence[Tensor], dim: int, path: Path, total: int = 0) -> Tensor:
-        """`tensors` have one dtype. Only the allocator needs the `total` of their rows."""
+        """Only the allocator needs the `total` of their rows."""
         out = None
         if self.empty is not None:
-            shape = tensors[0].shape
+            tensors, shape = self.promoted(tensors, path), tensors[0].shape
             out = self.out(tensors, (*shape[:dim], total, *shape[dim + 1 :]))
         try:
-            return torch.cat(tensors, dim, out=out)  # type: ignore[arg-type]
+            result = torch.cat(tensors, dim, out=out)  # type: ignore[arg-type]
         except RuntimeError as error:
             raise self.explained(error, tensors, path, ("Pad()", "PerSample()")) from None
+        return self.exact(result, tensors, path)
+
+    def exact(self, result: Tensor, tensors: Sequence[Tensor], path: Path) -> Tensor:
+        """Check that torch rounded no integer on its way into a floating-point `result`."""
+        dtype = result.dtype
+        if self.empty is not None or not (dtype.is_floating_point or dtype.is_complex):
+            return result
+        # For many small samples, a look at the values costs less than one at each dtype.
+        are_many = len(tensors) >= 128 and 0 < result.numel() <= 128 * len(tensors)
+        if are_many and dtype is torch.float32 and result.is_cpu and not result.requires_grad:
+            least, most = result.aminmax()
+            if least.item() > -(2**24) and most.item() < 2**24:
+                return result
+        self.promoted(tensors, path)
+        return result
 
     def stack_arrays(self, arrays: Sequence[Any], path: Path) -> Any:
         np, first = numpy(), arrays[0]
-        if any(kind not in "biufc" for kind in {d.kind for d in set(map(dtype_of, arrays))}):
+        dtypes = set(map(dtype_of, arrays))
+        if any(dtype.kind not in "biufc" for dtype in dtypes):
             return self._stack_text(arrays, path)
-        if len(set(map(dtype_of, arrays))) > 1 or not first.dtype.isnative:
+        if len(dtypes) > 1 or not first.dtype.isnative:
             return self.stack(list(map(from_array, arrays)), path)
         try:
             if self.empty is None or first.nbytes * len(arrays) < _SMALL_BYTES:
@@ -161,6 +179,8 @@ class Assembler:
             )
         if len(set(map(shape_of, values))) > 1 and not isinstance(error, torch.OutOfMemoryError):
             return self.ragged(values, path, fix(path, *policies))
+        if len(set(map(dtype_of, values))) > 1 and not isinstance(error, torch.OutOfMemoryError):
+            return self.mixed_dtypes(values, path)
         error.add_note(f"at {where(path)}")
         return error
 

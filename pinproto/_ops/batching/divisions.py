@@ -89,7 +89,8 @@ class Selection(Division):
                 raise IndexError(f"the mask has {len(index)} entries, but the batch has {size}")
             index = index.nonzero().view(-1)
         elif len(index):
-            least, most = map(int, index.aminmax())
+            bounds = index.aminmax()
+            least, most = bounds[0].item(), bounds[1].item()
             if least < -size or most >= size:
                 worst = most if most >= size else least
                 raise IndexError(f"position {worst} is out of range for a batch of {size} samples")
@@ -122,8 +123,8 @@ def _as_tensor(index: Any) -> Tensor:
         index = from_array(index)
     is_vector = isinstance(index, Tensor) and index.dim() == 1
     if is_vector and not ((index.is_floating_point() or index.is_complex()) and len(index)):
-        tensor: Tensor = index.as_subclass(Tensor)
-        return tensor if tensor.dtype is torch.bool else tensor.long()
+        tensor: Tensor = index if type(index) is Tensor else index.as_subclass(Tensor)
+        return tensor if tensor.dtype in (torch.bool, torch.int64) else tensor.long()
     hint = f" For a batch of one sample, pass [{given}]." if isinstance(given, int) else ""
     raise TypeError(
         f"an index must be a slice, or a flat list or tensor of positions or booleans, "

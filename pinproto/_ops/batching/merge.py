@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
+from itertools import repeat
 from operator import itemgetter
 from typing import Any, TypeAlias
 
@@ -17,7 +18,7 @@ from .dense import Assembler
 from .errors import Path, brief, disagreement, fix, kind_of, where
 from .records import Record, has_inner_pieces
 from .values import same
-from .walk import HookName, Slot, Walk, needs_hook, siblings_of, too_deep
+from .walk import HookName, Slot, Walk, needs_hook, too_deep
 
 Column: TypeAlias = Sequence[Any]  # one field's value in each sample, or in each batch
 _ALIKE = ({list, tuple}, {dict, OrderedDict, defaultdict})
@@ -81,14 +82,15 @@ class Merge(Walk, ABC):
         outer: tuple[Policy | None, Siblings] | None = None,
     ) -> Any:
         """Merge field by field. A tensor's data takes the `outer` policy, which is the tensor's."""
-        rows = column if record.cls is dict else list(map(record.split, column))
-        if has_inner_pieces(rows[0]):
-            raise needs_hook(record.cls, self.hook_name, path)
-        scope = self.entering(record.cls, column, scope)
-        slots = self.slots(record, rows[0], scope, path)
-        names = {name: slot for slot in slots for name in siblings_of(slot.policy)}
+        rows = column
+        if record.cls is not dict:
+            rows = record.split_all(column)
+            if has_inner_pieces(rows[0]):
+                raise needs_hook(record.cls, self.hook_name, path)
+            scope = self.entering(record.cls, column, scope)
+        slots, names, _, _ = self.slots(record, rows[0], scope, path)
         self._check_keys(record, rows, names, scope, path)
-        siblings = Siblings({name: [row.get(name) for row in rows] for name in names})
+        siblings = Siblings({name: list(map(dict.get, rows, repeat(name))) for name in names})
         # torch gives a tuple for the strings in a sequence, and a list for those in a mapping.
         make = tuple if record.is_sequence or record.is_named_tuple else list
         fields = dict.fromkeys(rows[0])
@@ -107,6 +109,8 @@ class Merge(Walk, ABC):
         for slot in slots:
             if slot.key in names and slot.key not in siblings.made:  # its filler is None
                 fields[slot.key] = self.column(siblings.given[slot.key], slot.scope, slot.path)
+        if record.cls is dict:
+            return fields
         if not record.may_hide_state:
             return record.join(column[0], fields)
         new = record.join(column[0], dict(fields))
@@ -145,8 +149,10 @@ class Merge(Walk, ABC):
                     f"{record.cls.__name__} has no place for one. Use a dict, or declare that "
                     f"field with a default of None."
                 )
-        keys = set().union(*rows).difference(siblings)
-        optional = sum(name in row for name in siblings for row in rows)
+        keys = set().union(*rows)
+        given = keys.intersection(siblings)
+        optional = sum(name in row for name in given for row in rows)
+        keys -= given
         if sum(map(len, rows)) - optional == len(keys) * len(rows):
             return
         if record.is_sequence and len(set(map(len, rows))) > 1:
@@ -155,7 +161,7 @@ class Merge(Walk, ABC):
                 f"{fix(path, 'Pad()', 'Jagged()', 'Flat()', 'PerSample()')}"
             )
         key = next(k for row in rows for k in row if k in keys and not all(k in r for r in rows))
-        (slot,) = self.slots(record, [key], scope, path)
+        (slot,) = self.slots(record, [key], scope, path).each
         presence = ("present" if key in row else "missing" for row in rows)
         raise ValueError(
             f"{where(slot.path)} is {disagreement(presence, self.noun)}. Give it to every "

@@ -1,4 +1,4 @@
-"""Pads samples or batches to one shape, and finds the data in a padded batch again."""
+"""Pads samples or batches to one shape."""
 
 from __future__ import annotations
 
@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from ...fields import Pad
-from .dense import Assembler, shape_of, vector
+from .dense import Assembler, check_dense, shape_of, vector
 from .errors import Path, fix, where
-from .ragged import Rows, aligned, as_tensors, empty_dtype, joined_at_once
+from .ragged import Rows, aligned, as_tensors, empty_dtype, joined_at_once, lengths_along
 
-# Up to this many bytes a sample, one indexed write for all beats one write for each.
-_SHORT_BYTES = 1 << 13
+# Samples up to this size, and at least this many, are padded by a masked write.
+_SHORT_BYTES, _MANY = 1 << 11, 48
+# The dtypes that torch has that write for.
+_SCATTERED = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_SCATTERED |= {torch.half, torch.bfloat16, torch.float32, torch.float64}
 
 
 class Padded(NamedTuple):
@@ -25,76 +28,95 @@ class Padded(NamedTuple):
 
 
 def pad_samples(column: Sequence[Any], policy: Pad, assembler: Assembler, path: Path) -> Padded:
-    types = set(map(type, column))
-    if policy.dim in (None, 0):
-        rows = (
-            joined_at_once(column, types, Assembler(assembler.noun)) if _is_short(column) else None
-        )
-        if rows is not None:
-            return _pad_rows(rows, policy, assembler, path)
-    tensors = column if types == {Tensor} else as_tensors(column, policy, path, assembler.noun)
-    if types <= {list, tuple} and not any(column):
-        tensors = [tensor.to(empty_dtype(policy)) for tensor in tensors]
+    types, is_first_dim = set(map(type, column)), policy.dim in (None, 0)
+    tensors = column
+    if types != {Tensor}:
+        if is_first_dim and _is_short(column):
+            rows = joined_at_once(column, types, Assembler(assembler.noun))
+            if rows is not None and rows.values.dim() == 1 and rows.values.dtype in _SCATTERED:
+                return _scattered(rows, policy, assembler, path)
+        tensors = as_tensors(column, policy, path, assembler.noun)
+        if types <= {list, tuple} and not any(column):
+            tensors = [tensor.to(empty_dtype(policy)) for tensor in tensors]
+    check_dense(tensors[0], path)
+    if is_first_dim and (padded := _pad_first_dim(tensors, policy, assembler, path)) is not None:
+        return padded
     tensors = aligned(tensors, policy.dim if isinstance(policy.dim, int) else 0, assembler, path)
-    if policy.dim in (None, 0) and (rows := _short_rows(tensors)) is not None:
-        return _pad_rows(rows, policy, assembler, path)
     shapes = list(map(shape_of, tensors))
     size = _padded_shape(tensors, shapes, policy, assembler, path)
-    out = _allocate(tensors, (len(tensors), *size), policy, assembler, path)
-    if out.requires_grad or any(tensor.requires_grad for tensor in tensors):
+    if any(tensor.requires_grad for tensor in tensors):
+        check_value(policy, tensors[0].dtype, path)
         # A write per sample would cost the backward pass a copy of the batch per sample.
         out = torch.stack([pad_to(tensor, size, policy.value, policy.side) for tensor in tensors])
     else:
+        out = _allocate(tensors, (len(tensors), *size), policy, assembler, path)
         _write_each(out, tensors, policy)
     sizes = torch.tensor(shapes, device=out.device) if policy.lengths or policy.mask else None
-    return Padded(out, _lengths(sizes, policy), _mask(sizes, size, policy))
+    return Padded(out, _lengths(sizes, policy), mask_of(sizes, size, policy))
 
 
 def _is_short(column: Sequence[Any]) -> bool:
     return sum(getattr(value, "nbytes", 0) for value in column) <= _SHORT_BYTES * len(column)
 
 
-def _short_rows(tensors: Sequence[Tensor]) -> Rows | None:
-    first = tensors[0]
-    counts = list(map(Tensor.numel, tensors))
-    row = first.shape[1:].numel()
-    if not row or type(first) is not Tensor:
+def _pad_first_dim(
+    tensors: Sequence[Tensor], policy: Pad, assembler: Assembler, path: Path
+) -> Padded | None:
+    """The usual case, in one or two calls of torch. None if another dimension varies."""
+    first, counts = tensors[0], lengths_along(tensors, 0)
+    if counts is None or type(first) is not Tensor:
         return None
-    if sum(counts) * first.itemsize > _SHORT_BYTES * len(tensors):
-        return None
+    if 0 in counts:
+        tensors = aligned(tensors, 0, assembler, path)
+        first = tensors[0]
+    is_short = first.dim() == 1 and sum(counts) * first.itemsize <= _SHORT_BYTES * len(counts)
     try:
-        values = torch.cat(tensors)  # type: ignore[arg-type]
-    except RuntimeError:  # another dimension varies
+        if is_short and len(counts) >= _MANY and first.dtype in _SCATTERED:
+            values = Assembler(assembler.noun).cat(tensors, 0, path)
+            return _scattered(Rows(values, counts), policy, assembler, path)
+        return _interleaved(assembler.promoted(tensors, path), counts, policy, assembler, path)
+    except ValueError:  # the long way round pads the others, or says what is wrong
         return None
-    return Rows(values, counts if row == 1 else [count // row for count in counts])
 
 
-def _pad_rows(rows: Rows, policy: Pad, assembler: Assembler, path: Path) -> Padded:
+def _interleaved(
+    tensors: Sequence[Tensor], counts: list[int], policy: Pad, assembler: Assembler, path: Path
+) -> Padded:
+    """Concatenates each sample and its margin, so that each byte is written once."""
+    first, width = tensors[0], _rounded(max(counts), policy.multiple)
+    check_value(policy, first.dtype, path)
+    row = first.shape[1:]
+    padding = first.new_full((width - min(counts), *row), policy.value)
+    margins = {count: padding[: width - count] for count in set(counts)}
+    pieces = [*tensors, *tensors]
+    data = int(policy.side == "left")
+    pieces[data::2], pieces[1 - data :: 2] = tensors, map(margins.__getitem__, counts)
+    shape = (len(counts), width, *row)
+    out = assembler.out(tensors, shape)
+    try:
+        if out is None:
+            out = torch.cat(pieces).view(shape)
+        else:
+            torch.cat(pieces, out=out.flatten(0, 1))
+    except RuntimeError as error:
+        raise assembler.explained(error, tensors, path) from None
+    if policy.lengths is None and policy.mask is None:
+        return Padded(out, None, None)
+    lengths = vector(counts).to(out.device)
+    mask = None if policy.mask is None else _has_data(lengths, width, policy.side)
+    if mask is not None and policy.dim is None:
+        mask = mask.view(*mask.shape, *[1] * len(row)).expand(shape).contiguous()
+    return Padded(out, lengths, mask)
+
+
+def _scattered(rows: Rows, policy: Pad, assembler: Assembler, path: Path) -> Padded:
+    """For many short samples of one dimension, a masked write beats a margin for each."""
     values, counts = rows
     width = _rounded(max(counts), policy.multiple)
-    out = _allocate([values], (len(counts), width, *values.shape[1:]), policy, assembler, path)
+    out = _allocate([values], (len(counts), width), policy, assembler, path)
     lengths = vector(counts).to(values.device)
-    has_data = _has_data(lengths, width, policy.side)
-    mask = has_data.view(*has_data.shape, *[1] * (values.dim() - 1))
-    out.fill_(policy.value)
-    if values.dim() == 1 and values.dtype in _SCATTERED:
-        out.masked_scatter_(mask, values)
-    else:
-        target = out.view(len(counts) * width, *values.shape[1:])
-        positions = has_data.view(-1).nonzero().view(-1)
-        if values.dtype in _SCATTERED:
-            target.index_copy_(0, positions, values)
-        else:  # torch has few kernels for the other dtypes, but bytes are bytes
-            as_bytes = _SAME_SIZE[values.itemsize]
-            target.view(as_bytes).index_copy_(0, positions, values.view(as_bytes))
-    if policy.mask is not None and policy.dim is None:
-        has_data = mask.expand(out.shape).contiguous()
-    return Padded(out, lengths, has_data)
-
-
-_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_SCATTERED = {*_SAME_SIZE.values(), torch.bool, torch.int8, torch.half, torch.bfloat16}
-_SCATTERED |= {torch.float32, torch.float64, torch.complex64, torch.complex128}
+    mask = _has_data(lengths, width, policy.side)
+    return Padded(out.fill_(policy.value).masked_scatter_(mask, values), lengths, mask)
 
 
 def _has_data(lengths: Tensor, width: int, side: str) -> Tensor:
@@ -192,14 +214,14 @@ def _lengths(sizes: Tensor | None, policy: Pad) -> Tensor | None:
     return sizes[:, list(policy.dim) if isinstance(policy.dim, tuple) else policy.dim or 0].clone()
 
 
-def _masked_dims(policy: Pad, rank: int) -> list[int]:
+def masked_dims(policy: Pad, rank: int) -> list[int]:
     return list(range(rank)) if policy.dim is None else sorted(named_dims(policy, rank, ()))
 
 
-def _mask(sizes: Tensor | None, size: Sequence[int], policy: Pad) -> Tensor | None:
+def mask_of(sizes: Tensor | None, size: Sequence[int], policy: Pad) -> Tensor | None:
     if sizes is None or policy.mask is None:
         return None
-    dims = _masked_dims(policy, len(size))
+    dims = masked_dims(policy, len(size))
     factors = [
         _has_data(sizes[:, dim], size[dim], policy.side).view(
             len(sizes), *[size[dim] if other == dim else 1 for other in dims]
@@ -207,53 +229,3 @@ def _mask(sizes: Tensor | None, size: Sequence[int], policy: Pad) -> Tensor | No
         for dim in dims
     ]
     return reduce(torch.logical_and, factors)
-
-
-def trimmed(padded: Padded, policy: Pad, path: Path) -> list[Tensor]:
-    """Each sample, as a view without its padding."""
-    values, lengths, mask = padded
-    size = values.shape[1:]
-    extents: dict[int, list[int]] = {}
-    if mask is not None:
-        extents = _extents(mask, size, policy, path)
-    if lengths is not None:
-        dims = named_dims(policy, len(size), path)
-        if lengths.numel() != len(values) * len(dims) or lengths.is_floating_point():
-            raise ValueError(f"{policy.lengths!r} does not hold the lengths of {where(path)}")
-        extents.update(zip(dims, lengths.reshape(len(values), len(dims)).T.tolist(), strict=True))
-    samples = list(values.unbind())
-    for dim, counts in extents.items():
-        if not all(0 <= count <= size[dim] for count in counts):
-            raise ValueError(
-                f"{policy.lengths!r} has lengths from {min(counts)} to {max(counts)}, but "
-                f"{where(path)} is padded to {size[dim]}"
-            )
-        starts = [size[dim] - n for n in counts] if policy.side == "left" else [0] * len(counts)
-        samples = [s.narrow(dim, a, n) for s, a, n in zip(samples, starts, counts, strict=True)]
-    return samples
-
-
-def _extents(mask: Tensor, size: Sequence[int], policy: Pad, path: Path) -> dict[int, list[int]]:
-    """How far the data reaches in each dimension that `mask` covers."""
-    # A mask that was made elsewhere often covers only the leading dimensions.
-    dims = _masked_dims(policy, len(size))[: mask.dim() - 1]
-    if not dims or list(mask.shape[1:]) != [size[dim] for dim in dims]:
-        raise ValueError(
-            f"the mask {policy.mask!r} has shape {tuple(mask.shape)}, which does not fit "
-            f"{where(path)}, of shape {(len(mask), *size)}"
-        )
-    mask = mask.bool()
-    axes = range(1, mask.dim())
-    others = [[other for other in axes if other != axis] for axis in axes]
-    sizes = torch.stack([(mask.any(rest) if rest else mask).sum(1) for rest in others], 1)
-    expected = _mask(sizes, mask.shape[1:], Pad(side=policy.side, mask="mask"))
-    if expected is None or not torch.equal(expected, mask):
-        raise ValueError(
-            f"the mask {policy.mask!r} does not mark padding on the {policy.side} of "
-            f"{where(path)}, so trimming would lose data. Check Pad's side."
-        )
-    extents = dict(zip(dims, sizes.T.tolist(), strict=True))
-    if policy.dim is None:  # an empty sample's mask says nothing of its other dimensions
-        for dim in dims[1:]:
-            extents[dim] = [count or size[dim] for count in extents[dim]]
-    return extents

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate, chain
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -81,16 +82,25 @@ def concatenated(
         return rows
     if types != {Tensor}:
         column = as_tensors(column, policy, path, assembler.noun)
-    tensors = aligned(column, dim, assembler, path)
-    try:
-        lengths = [shape[dim] for shape in map(shape_of, tensors)]
-    except IndexError:
+    check_dense(column[0], path)
+    tensors, lengths = column, lengths_along(column, dim)
+    if lengths is None or 0 in lengths:
+        tensors = aligned(column, dim, assembler, path)
+        lengths = lengths_along(tensors, dim)
+    if lengths is None:
         shapes = disagreement((tuple(t.shape) for t in tensors), assembler.noun)
         raise ValueError(
             f"{where(path)} has no dimension {dim} for {type(policy).__name__}: its shape is "
             f"{shapes}. A field with one value per sample needs no policy."
-        ) from None
+        )
     return Rows(assembler.cat(tensors, dim % tensors[0].dim(), path, sum(lengths)), lengths)
+
+
+def lengths_along(tensors: Sequence[Tensor], dim: int) -> list[int] | None:
+    try:
+        return list(map(itemgetter(dim), map(shape_of, tensors)))
+    except IndexError:
+        return None
 
 
 def joined_at_once(column: Sequence[Any], types: set[type], assembler: Assembler) -> Rows | None:

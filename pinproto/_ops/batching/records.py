@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import repeat
 from types import SimpleNamespace
 from typing import Any
 
@@ -36,10 +37,18 @@ class Record:
         # A class that declares its fields keeps the place of a sibling that a sample lacks.
         self.declares_fields = not issubclass(cls, Mapping | SimpleNamespace)
         self.may_hide_state = handler.by_attribute is None
+        self._is_its_dict = type(self) is Record and handler.label == "dataclass"
+        self._is_its_dict &= not state_of(cls).slots and state_of(cls).has_dict
 
     def split(self, obj: Any) -> dict[Any, Any]:
         parts = self.handler.split(obj)
         return parts if isinstance(parts, dict) else dict(enumerate(parts))
+
+    def split_all(self, objects: Sequence[Any]) -> list[dict[Any, Any]]:
+        """For reading only. A plain class's `__dict__` serves as it is, with no call per object."""
+        if self._is_its_dict:
+            return list(map(object.__getattribute__, objects, repeat("__dict__")))
+        return list(map(self.split, objects))
 
     def join(self, like: Any, fields: dict[Any, Any]) -> Any:
         if self.handler.label == "pytree node" and isinstance(self.handler.split(like), list):
@@ -172,6 +181,9 @@ def _record(cls: type, handler: Container) -> Record:
         record.by_attribute, record.is_sequence = False, issubclass(cls, Sequence)
         return record
     return (_Model if handler.label == "pydantic model" else Record)(cls, handler)
+
+
+DICT_RECORD = _record(dict, BUILT_INS[dict])
 
 
 def has_inner_pieces(fields: dict[Any, Any]) -> bool:

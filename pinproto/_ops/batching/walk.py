@@ -21,6 +21,7 @@ from .records import Attribute, Metadata, Record, record_of
 
 HookName: TypeAlias = Literal["collate", "select", "concat"]
 SHARED_BY_DEFAULT = Shared()
+_MOST_CACHED_KEYS = 256
 
 
 def scope_of(fields: Fields | None) -> Scope:
@@ -41,6 +42,8 @@ def _cached_scope(items: tuple[Any, ...]) -> Scope:
 
 def _compiled(fields: Fields) -> Scope:
     scope = Scope.of(fields).about("batching")
+    if not scope:
+        return NO_FIELDS
     for choice in scope.choices:
         if len([policy for policy in choice.policies if policy.about == "batching"]) > 1:
             selector = choice.path[0] if choice.anywhere else choice.path
@@ -74,6 +77,33 @@ class Slot(NamedTuple):
     path: Path
 
 
+class Slots(NamedTuple):
+    """What the selectors say of one container's keys, which is the same for every batch."""
+
+    each: list[Slot]
+    fillers: dict[str, Slot]  # by the name of the sibling that each fills
+    names: list[Hashable]
+    choices: list[Choice]
+
+
+@lru_cache(maxsize=512)
+def _slots(record: Record, keys: tuple[Any, ...], scope: Scope, path: Path) -> Slots:
+    slots = Slots([], {}, [], [])
+    for key in keys:
+        is_attribute = type(key) is Metadata or type(key) is Attribute
+        name = key.name if is_attribute else key
+        policies, inside, choices = scope.field(name, record.is_sequence and not is_attribute)
+        default = SHARED_BY_DEFAULT if type(key) is Metadata else None
+        policy = next((p for p in policies if p.about == "batching"), default)
+        is_store = type(key) is Inner and not key.text
+        step = () if is_store else ((name, is_attribute or record.by_attribute),)
+        slots.each.append(slot := Slot(key, policy, inside, path + step))
+        slots.fillers.update(dict.fromkeys(siblings_of(policy), slot))
+        slots.names.append(name)
+        slots.choices.extend(choices)
+    return slots
+
+
 class Walk:
     """One call of an operation."""
 
@@ -94,22 +124,14 @@ class Walk:
         """What the policy's `counts` is about: an instance if its class registered it."""
         return self._owners.get(id(policy), batch)
 
-    def slots(self, record: Record, keys: Iterable[Any], scope: Scope, path: Path) -> list[Slot]:
+    def slots(self, record: Record, keys: Iterable[Any], scope: Scope, path: Path) -> Slots:
         if len(path) >= MAX_DEPTH:
             raise too_deep(path)
-        slots = []
-        for key in keys:
-            is_attribute = type(key) is Metadata or type(key) is Attribute
-            name = key.name if is_attribute else key
-            policies, inside, choices = scope.field(name, record.is_sequence and not is_attribute)
-            policy: Policy | None = SHARED_BY_DEFAULT if type(key) is Metadata else None
-            if choices:
-                self.matched.update(choices)
-                policy = next((p for p in policies if p.about == "batching"), policy)
-            self.keys.add(name)
-            is_store = type(key) is Inner and not key.text
-            step = () if is_store else ((name, is_attribute or record.by_attribute),)
-            slots.append(Slot(key, policy, inside, path + step))
+        keys = tuple(keys)
+        find = _slots if len(keys) <= _MOST_CACHED_KEYS else _slots.__wrapped__
+        slots = find(record, keys, scope, path)
+        self.matched.update(slots.choices)
+        self.keys.update(slots.names)
         return slots
 
     def finish(self) -> None:
