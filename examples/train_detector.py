@@ -1,4 +1,4 @@
-"""Trains a torchvision detector for a few steps, on the GPU if there is one.
+"""Trains a torchvision detector for a few steps, on the GPU if there is one, and shows results.
 
 With no folder it draws its own images. In a folder, each image has YOLO labels (one line of
 `class x_centre y_centre width height` per box, in fractions of the image) in a .txt file of the
@@ -10,6 +10,8 @@ import itertools
 import random
 import tempfile
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +23,20 @@ from torchvision.models.detection import ssdlite320_mobilenet_v3_large
 from torchvision.transforms import v2
 
 import pinproto
+from pinproto.fields import PerSample
 
-Sample = tuple[tv_tensors.Image, dict[str, Any]]
-Batch = tuple[tuple[tv_tensors.Image, ...], tuple[dict[str, Any], ...]]
 
+@dataclass
+class Sample:
+    """One image, or a batch of them, in which each field is a list."""
+
+    name: Any
+    image: Any
+    target: Any
+    prediction: Any = None
+
+
+FIELDS = {"image": PerSample(), "target": PerSample(), "prediction": PerSample()}
 TRANSFORMS = v2.Compose(
     [
         v2.ConvertBoundingBoxFormat("XYXY"),
@@ -54,7 +66,8 @@ class BoxFolder(torch.utils.data.Dataset[Sample]):
         rows = self.rows[index]
         pixels = rows[:, 1:] * torch.tensor([width, height] * 2)
         boxes = tv_tensors.BoundingBoxes(pixels, format="CXCYWH", canvas_size=(height, width))
-        return TRANSFORMS(image, {"boxes": boxes, "labels": 1 + rows[:, 0].long()})  # 0: background
+        target = {"boxes": boxes, "labels": 1 + rows[:, 0].long()}  # 0 is the background
+        return Sample(self.files[index].name, *TRANSFORMS(image, target))
 
 
 def read_labels(image: Path) -> torch.Tensor:
@@ -74,39 +87,30 @@ def read_labels(image: Path) -> torch.Tensor:
 def draw_images(folder: Path, count: int = 16) -> None:
     draws = random.Random(0)
     for index in range(count):
-        image, lines = Image.new("RGB", (160, 120), "white"), []
+        width = 160 + 8 * (index % 4)
+        image, lines = Image.new("RGB", (width, 120), "white"), []
         for _ in range(draws.randint(1, 3)):
             kind, x, y = draws.randrange(2), draws.randint(25, 135), draws.randint(25, 95)
             pen = ImageDraw.Draw(image)
             (pen.rectangle, pen.ellipse)[kind](
                 (x - 20, y - 20, x + 20, y + 20), ("red", "blue")[kind]
             )
-            lines.append(f"{kind} {x / 160} {y / 120} {40 / 160} {40 / 120}\n")
+            lines.append(f"{kind} {x / width} {y / 120} {40 / width} {40 / 120}\n")
         image.save(folder / f"{index}.png")
         (folder / f"{index}.txt").write_text("".join(lines))
 
 
-def collate(samples: list[Sample]) -> Batch:
-    return tuple(zip(*samples, strict=True))
-
-
-def from_loader(dataset: BoxFolder, size: int, device: torch.device) -> Iterable[Batch]:
+def from_loader(dataset: BoxFolder, size: int, device: torch.device) -> Iterable[Sample]:
     return pinproto.DataLoader(
-        dataset,
-        size,
-        shuffle=True,
-        drop_last=True,
-        num_workers=1,
-        collate_fn=collate,
-        device=device,
+        dataset, size, shuffle=True, drop_last=True, num_workers=1, fields=FIELDS, device=device
     )
 
 
-def from_nodes(dataset: BoxFolder, size: int, device: torch.device) -> Iterable[Batch]:
+def from_nodes(dataset: BoxFolder, size: int, device: torch.device) -> Iterable[Sample]:
     from torchdata import nodes
 
     node = nodes.MapStyleWrapper(dataset, torch.utils.data.RandomSampler(dataset))
-    node = nodes.Mapper(nodes.Batcher(node, size), collate)
+    node = nodes.Mapper(nodes.Batcher(node, size), partial(pinproto.collate, fields=FIELDS))
     for batch in nodes.Loader(pinproto.nodes.PinMemory(node, device)):
         yield pinproto.to(batch, device, non_blocking=True)
 
@@ -117,14 +121,23 @@ def train(dataset: BoxFolder, steps: int, use_nodes: bool) -> None:
     optimizer = torch.optim.SGD(model.to(device).parameters(), lr=1e-3, momentum=0.9)
     epoch = from_nodes if use_nodes else from_loader
     batches = (b for _ in itertools.count() for b in epoch(dataset, min(4, len(dataset)), device))
-    for step, (images, targets) in enumerate(itertools.islice(batches, steps), 1):
-        loss = sum(model(list(images), list(targets)).values())
+    for step, batch in enumerate(itertools.islice(batches, steps), 1):
+        loss = sum(model(batch.image, batch.target).values())
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        boxes = targets[0]["boxes"]
+        boxes = batch.target[0]["boxes"]
         about = f"{type(boxes).__name__} {boxes.format.name} {boxes.canvas_size} on {boxes.device}"
         print(f"step {step}: loss {loss.item():.2f}, {about}")
+    show_results(model.eval(), next(batches))
+
+
+@torch.no_grad()
+def show_results(model: torch.nn.Module, batch: Sample) -> None:
+    predicted = replace(batch, prediction=model(batch.image))
+    for result in pinproto.uncollate(pinproto.to(predicted, "cpu"), FIELDS):
+        found, wanted = (result.prediction["scores"] > 0.5).sum(), len(result.target["boxes"])
+        print(f"{result.name}: {found} boxes found, {wanted} labelled")
 
 
 def main() -> None:
