@@ -87,7 +87,7 @@ def read_labels(image: Path) -> torch.Tensor:
 def draw_images(folder: Path, count: int = 16) -> None:
     draws = random.Random(0)
     for index in range(count):
-        width = 160 + 8 * (index % 4)
+        width = 160 + 4 * (index % 4)
         image, lines = Image.new("RGB", (width, 120), "white"), []
         for _ in range(draws.randint(1, 3)):
             kind, x, y = draws.randrange(2), draws.randint(25, 135), draws.randint(25, 95)

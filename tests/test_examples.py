@@ -72,7 +72,7 @@ def test_the_pipeline_coalesces_and_keeps_the_boxes(detector, pipeline, copies, 
         )
     assert (used.h2d, used.h2d_pageable) == (copies, 0)  # for 24 tensors
     for sample in pinproto.uncollate(batch, detector.FIELDS):
-        boxes, size = sample.target["boxes"], (120, 160 + 8 * (int(sample.name[0]) % 4))
+        boxes, size = sample.target["boxes"], (120, 160 + 4 * (int(sample.name[0]) % 4))
         assert boxes.is_cuda and boxes.format.name == "XYXY"
         assert boxes.canvas_size == sample.image.shape[1:] == size
         assert torch.allclose(boxes.cpu()[:, 2:] - boxes.cpu()[:, :2], torch.tensor(40.0))

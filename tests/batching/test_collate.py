@@ -33,6 +33,7 @@ def column(values, policy=None, **fields):
         [True, 2],
         [np.int8(1), 2],
         [1, tensor(2)],
+        [np.array(1.0), np.float64(2)],
         ["a", None],
         [ones(2).half(), ones(2).double()],
         [torch.arange(2), ones(2)],
@@ -53,6 +54,13 @@ def test_mixtures_that_torch_takes_without_loss(values):
 
 def test_what_torch_would_round_is_kept():
     assert collate([1, 0.1]).tolist() == [1, 0.1]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_quantized_tensors_of_different_scales_are_refused():
+    samples = [torch.quantize_per_tensor(ones(2), scale, 0, torch.quint8) for scale in (0.1, 0.5)]
+    with pytest.raises(ValueError, match=r"scale 0\.5 from 0 in sample 1"):
+        collate(samples)
 
 
 def test_arrays_that_torch_refuses():
@@ -318,3 +326,21 @@ def test_bad_arguments():
     for options in {"side": "up"}, {"multiple": 0}, {"value": None}, {"mask": True}, {"dim": "a"}:
         with pytest.raises((TypeError, ValueError), match=f"Pad's {next(iter(options))}"):
             Pad(**options)
+
+
+def test_a_pytree_node_keeps_what_it_does_not_flatten():
+    class Scaled:
+        def __init__(self, x, unit):
+            self.x, self.unit = x, unit
+
+    torch.utils._pytree.register_pytree_node(
+        Scaled, lambda obj: ([obj.x], obj.unit), lambda parts, unit: Scaled(*parts, unit)
+    )
+    first = uncollate(collate([Scaled(ones(2), "m")] * 3))[0]
+    assert (first.x.shape, first.unit) == ((2,), "m")
+    with pytest.raises(ValueError, match="'m' in sample 0; 'km' in sample 1"):
+        collate([Scaled(ones(2), "m"), Scaled(ones(2), "km")])
+
+
+def test_the_values_of_a_dict():
+    assert_same(list(collate([{"a": 5}.values(), {"a": 6}.values()])), [tensor([5, 6])])

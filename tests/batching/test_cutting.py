@@ -58,6 +58,7 @@ def test_lists_of_plain_values_go_with_their_samples_even_when_every_length_is_t
     parts = microbatches(batch_of([2, 2]), 1)
     assert_same(parts, [batch_of([2])] * 2)
     assert_same(concat([batch_of([]), *parts, batch_of([1, 0])]), batch_of([2, 2, 1, 0]))
+    assert_same(microbatches(batch_of([0, 0]), 1), [batch_of([0])] * 2)  # no sample has a word
     assert uncollate(batch_of([0, 1]))[1]["metas"] == {"id": 1}
     assert microbatches(batch_of([]), 2) == uncollate(batch_of([])) == []
 

@@ -50,7 +50,6 @@ LEAVES = [
     lambda d: np.float32(d.random()),
     lambda d: np.float64(d.random()),
     lambda d: np.int16(d.randrange(9)),
-    lambda d: np.bool_(d.randrange(2)),
     lambda d: torch.Size([d.randrange(9), 2]),
 ]
 CONTAINERS = [
@@ -66,6 +65,7 @@ CONTAINERS = [
     Pair,
 ]
 OUR_LEAVES = [
+    lambda d: np.bool_(d.randrange(2)),  # older releases of torch refuse it
     lambda d: {"nothing": None, "id": d.randrange(9)},
     lambda d: PurePath(str(d.random())),
     lambda d: np.array([str(d.randrange(9))]),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pinproto import collate, concat, microbatches, select, uncollate
+from pinproto import DataLoader, collate, concat, microbatches, select, uncollate
 from pinproto._ops.batching.laws import broken_laws
 from pinproto.fields import Flat, Jagged, Pad, PerSample
 
@@ -212,3 +212,22 @@ def test_data_elements():
     assert batch["data"] == elements and select(batch, [1])["data"][0] is elements[1]
     with pytest.raises(TypeError, match="InstanceData"):
         uncollate(elements[0])
+
+
+def test_batches_keep_their_form_on_the_way_out_of_a_worker():
+    monai, pyg = pytest.importorskip("monai"), pytest.importorskip("torch_geometric.data")
+    samples = [
+        {
+            "scan": monai.data.MetaTensor(rand(1, 64, 64, 32), meta={"file": str(n)}),
+            "graph": pyg.Data(rand(n, 2)),
+            "a": rand(n * 40_000),
+            "b": rand(n * 40_000),
+        }
+        for n in (1, 2)
+    ]
+    fields = {"a": Jagged(), "b": Jagged()}
+    (batch,) = DataLoader(samples, 2, num_workers=1, fields=fields)
+    second = uncollate(batch | {"sum": batch["a"] + batch["b"]}, fields)[1]
+    assert torch.equal(second["sum"], samples[1]["a"] + samples[1]["b"])
+    assert second["scan"].meta["file"] == "2" and torch.equal(second["scan"], samples[1]["scan"])
+    assert torch.equal(second["graph"].x, samples[1]["graph"].x)

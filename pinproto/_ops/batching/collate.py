@@ -157,7 +157,9 @@ class _Collate(Merge):
         if types == {type(None)}:
             return None
         one_of_each = [first] if len(types) == 1 else list({type(v): v for v in column}.values())
-        if all(map(is_number, one_of_each)) or (is_number(first) and all(map(_is_scalar, column))):
+        if all(map(is_number, one_of_each)) or (
+            any(map(is_number, one_of_each)) and all(map(_is_scalar, column))
+        ):
             return self.assembler.numbers(column, types, path)
         if any(isinstance(value, str | bytes) for value in one_of_each) and all(
             type(v) in SCALARS or isinstance(v, str | bytes) or is_number(v) for v in one_of_each
@@ -259,7 +261,8 @@ def _table_entry(cls: type) -> Callable[..., Any] | None:
 
 
 def _is_scalar(value: Any) -> bool:
-    return is_number(value) or (getattr(value, "ndim", None) == 0 and type(value) is Tensor)
+    is_data = is_array(value) or (type(value) is Tensor and not value.requires_grad)
+    return is_number(value) or (is_data and value.ndim == 0)
 
 
 def _check_given(name: str, siblings: Siblings, made: Tensor | None, path: Path) -> None:

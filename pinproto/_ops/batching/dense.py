@@ -73,8 +73,14 @@ class Assembler:
         return self.exact(result, tensors, path)
 
     def exact(self, result: Tensor, tensors: Sequence[Tensor], path: Path) -> Tensor:
-        """Check that torch rounded no integer on its way into a floating-point `result`."""
+        """Check that torch rounded no value on its way into `result`."""
         dtype = result.dtype
+        if result.is_quantized and len({(t.q_scale(), t.q_zero_point()) for t in tensors}) > 1:
+            scales = (f"scale {t.q_scale()} from {t.q_zero_point()}" for t in tensors)
+            raise ValueError(
+                f"{where(path)} is quantized with {disagreement(scales, self.noun)}. "
+                f"{fix(path, 'PerSample()')}"
+            )
         if self.empty is not None or not (dtype.is_floating_point or dtype.is_complex):
             return result
         # For many small samples, a look at the values costs less than one at each dtype.
@@ -127,8 +133,9 @@ class Assembler:
             exact = [value.item() if hasattr(value, "item") else value for value in column]
             widest = torch.complex128 if complex in map(type, exact) else torch.float64
             is_float = isinstance(first, float) and not hasattr(first, "dtype")
+            scalars = [value[()] if is_array(value) else value for value in column]
             for dtype in (widest,) if is_float else (None, widest):
-                result = torch.tensor(column, dtype=dtype, device="cpu")
+                result = torch.tensor(scalars, dtype=dtype, device="cpu")
                 if all(a == b or b != b for a, b in zip(result.tolist(), exact, strict=True)):
                     return result
         except (OverflowError, RuntimeError, ValueError, TypeError):

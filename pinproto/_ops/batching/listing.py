@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -25,7 +25,7 @@ def is_per_sample(items: Sequence[Any], scope: Scope) -> bool:
         return True
     if Tensor in types or any(_holds_data(item, 0) for item in items):
         return False
-    return not all(_is_batched(item, True, scope.field(0, True).scope) for item in items)
+    return not _total(_columns(item, True, scope.field(0, True).scope) for item in items)
 
 
 def _holds_data(value: Any, depth: int) -> bool:
@@ -38,28 +38,37 @@ def _holds_data(value: Any, depth: int) -> bool:
     return any(_holds_data(part, depth + 1) for part in record.split(value).values())
 
 
-def _is_batched(value: Any, in_sequence: bool, scope: Scope) -> bool:
-    """Whether `collate` could have made this field, which holds no tensor.
+def _columns(value: Any, in_sequence: bool, scope: Scope) -> int | None:
+    """How many batched fields a value with no tensor holds, or None if `collate` never makes it.
 
-    It turns each sample's `["a", "b"]` into `[("a", "a"), ("b", "b")]`, as torch does. It never
+    That turns each sample's `["a", "b"]` into `[("a", "a"), ("b", "b")]`, as torch does. It never
     leaves a number or a lone string, and in a sequence it lists strings in a tuple.
     """
     if value is None:
-        return True
+        return 0
     if (record := record_of(type(value))) is None:
-        return False
+        return None
     is_column = type(value) is (tuple if in_sequence else list)
     if is_column and value and all(record_of(cls) is None for cls in set(map(type, value))):
-        return not all(map(is_number, value))
+        return None if all(map(is_number, value)) else 1
     if type(value) is tuple:
-        return False
+        return None
     if registered := registered_fields(record.cls):
         scope = scope.extended(registered)
+    counts = []
     for key, part in record.split(value).items():
         policies, inside, _ = scope.field(key, record.is_sequence)
-        has_policy = bool(policies) or type(key) is Metadata
-        if not (
-            has_policy or _is_batched(part, record.is_sequence or record.is_named_tuple, inside)
-        ):
-            return False
-    return True
+        if policies or type(key) is Metadata:
+            counts.append(len(policies))
+        else:
+            counts.append(_columns(part, record.is_sequence or record.is_named_tuple, inside))
+    return _total(counts)
+
+
+def _total(counts: Iterable[int | None]) -> int | None:
+    total = 0
+    for count in counts:
+        if count is None:
+            return None
+        total += count
+    return total

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import repeat
 from types import SimpleNamespace
 from typing import Any
@@ -32,11 +32,11 @@ class Record:
         self.cls = cls
         self.handler = handler
         self.is_named_tuple = issubclass(cls, tuple) and handler.by_attribute is True
-        self.is_sequence = issubclass(cls, Sequence) and handler.by_attribute is False
+        self.is_sequence = handler.by_attribute is False and not issubclass(cls, Mapping)
         self.by_attribute = handler.by_attribute is not False and not issubclass(cls, Mapping)
         # A class that declares its fields keeps the place of a sibling that a sample lacks.
         self.declares_fields = not issubclass(cls, Mapping | SimpleNamespace)
-        self.may_hide_state = handler.by_attribute is None
+        self.may_hide_state = handler.by_attribute is None or handler.label == "pytree node"
         self._is_its_dict = type(self) is Record and handler.label == "dataclass"
         self._is_its_dict &= not state_of(cls).slots and state_of(cls).has_dict
 
@@ -163,13 +163,13 @@ def _attribute_store(parts: dict[Any, Any]) -> Inner | None:
 
 
 def record_of(cls: type) -> Record | None:
-    """None for a class that pinproto does not open."""
+    """None for a class that pinproto does not open. A `partial` is a value, not a structure."""
     handler = BUILT_INS.get(cls) or REGISTRY.handler(cls, "open")
-    return _record(cls, handler) if type(handler) is Container else None
+    record = _record(cls, handler) if type(handler) is Container else None
+    return None if issubclass(cls, partial) else record
 
 
-@lru_cache(maxsize=1024)
-def _record(cls: type, handler: Container) -> Record:
+def _new_record(cls: type, handler: Container) -> Record:
     if issubclass(cls, Tensor):
         return _Labelled(cls, handler)
     if handler.by_attribute is None:  # its author wrote `split`
@@ -183,6 +183,7 @@ def _record(cls: type, handler: Container) -> Record:
     return (_Model if handler.label == "pydantic model" else Record)(cls, handler)
 
 
+_record: Callable[[type, Container], Record] = lru_cache(maxsize=1024)(_new_record)
 DICT_RECORD = _record(dict, BUILT_INS[dict])
 
 
