@@ -8,6 +8,7 @@ extra_css: [style.css]
 nav:
   - Home: index.md
   - The contract: contract.md
+  - Batching: batching.md
   - Supported types: types.md
   - Extending: extending.md
   - Loading: loading.md

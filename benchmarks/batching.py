@@ -6,12 +6,10 @@ Each workload comes in three sizes, the last ten times the second, to show how t
 import itertools
 from collections.abc import Iterator
 from functools import partial
+from importlib.util import find_spec
 
 import numpy as np
 import torch
-from accelerate.utils import concatenate, slice_tensors
-from monai.data import decollate_batch
-from tensordict import TensorDict
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
@@ -45,7 +43,7 @@ def collating(seconds: float) -> Iterator[Row]:
                 "pinproto": partial(pinproto.collate, samples),
                 "torch": partial(default_collate, samples),
             }
-            if name.startswith("dicts of tensors"):
+            if name.startswith("dicts of tensors") and find_spec("tensordict"):
                 contenders["TensorDict"] = partial(_stack_tensordicts, samples)
             yield Row(f"{size} {name}", race(contenders, seconds))
         for name, shape in ("token rows", ()), ("rows of 80 features", (80,)):
@@ -60,6 +58,8 @@ def collating(seconds: float) -> Iterator[Row]:
 
 
 def _stack_tensordicts(samples):
+    from tensordict import TensorDict
+
     return torch.stack([TensorDict(sample) for sample in samples])
 
 
@@ -75,37 +75,49 @@ def cutting(seconds: float) -> Iterator[Row]:
     """Code by hand is the floor: it checks nothing, and knows the batch."""
     for size in SIZES:
         batch = pinproto.collate(map(tensors, range(size)))
-        collection, step = TensorDict(batch, [size]), size // 8
-        index = torch.randperm(size)[: size // 2]
-        parts, collections = pinproto.microbatches(batch, 4), collection.split(4)
-        races = {
-            "uncollate": {
-                "pinproto": partial(pinproto.uncollate, batch),
-                "MONAI": partial(decollate_batch, batch, detach=False),
-                "TensorDict": partial(collection.unbind, 0),
-                "floor": partial(_divided, batch, torch.Tensor.unbind),
-            },
-            "select half": {
-                "pinproto": partial(pinproto.select, batch, index),
-                "accelerate": partial(slice_tensors, batch, index),
-                "TensorDict": partial(collection.__getitem__, index),
-                "floor": partial(_selected, batch, index),
-            },
-            "8 microbatches": {
-                "pinproto": partial(pinproto.microbatches, batch, step),
-                "accelerate": partial(_sliced, batch, step),
-                "TensorDict": partial(collection.split, step),
-                "floor": partial(_divided, batch, partial(torch.Tensor.split, split_size=step)),
-            },
-            f"concat {len(parts)} parts": {
-                "pinproto": partial(pinproto.concat, parts),
-                "accelerate": partial(concatenate, parts),
-                "TensorDict": partial(torch.cat, collections),
-                "floor": partial(_joined, parts),
-            },
+        index, step = torch.randperm(size)[: size // 2], size // 8
+        parts = pinproto.microbatches(batch, 4)
+        names = "uncollate", "select half", "8 microbatches", f"concat {len(parts)} parts"
+        operations = {
+            "pinproto": (
+                partial(pinproto.uncollate, batch),
+                partial(pinproto.select, batch, index),
+                partial(pinproto.microbatches, batch, step),
+                partial(pinproto.concat, parts),
+            ),
+            **dict(_peers(batch, index, step, parts)),
+            "floor": (
+                partial(_divided, batch, torch.Tensor.unbind),
+                partial(_selected, batch, index),
+                partial(_divided, batch, partial(torch.Tensor.split, split_size=step)),
+                partial(_joined, parts),
+            ),
         }
-        for name, contenders in races.items():
+        for at, name in enumerate(names):
+            contenders = {who: calls[at] for who, calls in operations.items() if calls[at]}
             yield Row(f"{size} samples, {name}", race(contenders, seconds))
+
+
+def _peers(batch, index, step, parts):
+    """Each installed peer's four operations, with None for one that it lacks."""
+    if find_spec("monai"):
+        from monai.data import decollate_batch
+
+        yield "MONAI", (partial(decollate_batch, batch, detach=False), None, None, None)
+    if find_spec("accelerate"):
+        from accelerate.utils import concatenate, slice_tensors
+
+        def sliced():
+            return [slice_tensors(batch, slice(i, i + step)) for i in range(0, 8 * step, step)]
+
+        selected = partial(slice_tensors, batch, index)
+        yield "accelerate", (None, selected, sliced, partial(concatenate, parts))
+    if find_spec("tensordict"):
+        from tensordict import TensorDict
+
+        whole = TensorDict(batch, [8 * step])
+        cuts = partial(whole.unbind, 0), lambda: whole[index], partial(whole.split, step)
+        yield "TensorDict", (*cuts, partial(torch.cat, whole.split(4)))
 
 
 def _divided(batch, divide):
@@ -115,10 +127,6 @@ def _divided(batch, divide):
 
 def _selected(batch, index):
     return {key: value[index] for key, value in batch.items()}
-
-
-def _sliced(batch, step):
-    return [slice_tensors(batch, slice(i, i + step)) for i in range(0, 8 * step, step)]
 
 
 def _joined(parts):
