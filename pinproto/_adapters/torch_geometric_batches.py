@@ -9,6 +9,7 @@ from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 
 from .. import register
+from .._compat.workers import as_if_in_no_worker
 
 _MADE_BY_BATCH = ("batch", "ptr", "num_nodes")
 
@@ -31,7 +32,8 @@ def _collate(graphs: list[Any], follow: list[str] | None = None) -> Any:
                 f"graph {has} has {name!r}{f' in {store!r}' if store else ''}, but graph {lacks} "
                 f"does not. Give it to every graph, empty if need be, or use PerSample()."
             )
-    return Batch.from_data_list(graphs, follow_batch=follow)
+    with as_if_in_no_worker():
+        return Batch.from_data_list(graphs, follow_batch=follow)
 
 
 def _size(batch: Any) -> int:

@@ -12,7 +12,7 @@ pyg = pytest.importorskip("torch_geometric")
 from pinproto.frameworks.torch_geometric import Collate  # noqa: E402
 
 
-@pytest.mark.parametrize("follow_batch", [["x"]])
+@pytest.mark.parametrize("follow_batch", [None, ["x"]])
 def test_the_recipe_gives_the_losses_of_pygs_loader(follow_batch):
     graphs = [
         pyg.data.Data(torch.rand(nodes, 64), torch.randint(nodes, (2, 300)), y=torch.rand(1))

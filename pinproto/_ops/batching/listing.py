@@ -55,7 +55,7 @@ def _columns(value: Any, in_sequence: bool, scope: Scope) -> int | None:
         return None
     if registered := registered_fields(record.cls):
         scope = scope.extended(registered)
-    counts = []
+    counts: list[int | None] = []
     for key, part in record.split(value).items():
         policies, inside, _ = scope.field(key, record.is_sequence)
         if policies or type(key) is Metadata:
