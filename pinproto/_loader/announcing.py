@@ -42,39 +42,37 @@ class ListeningIterator(LoaderIterator):
 
     def __next__(self) -> Any:
         self._calls += 1
-        if self._calls == 1:
-            return self._first()
-        if self._calls == 2:
-            epochs = self._epochs
-            epochs.holds_first_batch = False
-            if epochs.trainer_reads_ahead and (told := epochs.told(self._samplers)) is not None:
-                epochs.confirm(told, self._epoch if self._is_resumed else told, self._samplers)
-        return self._deliver()
+        told = self._follow_announcement() if self._calls <= 2 else None
+        self._before_batch()
+        try:
+            return self._runner.next()
+        except StopIteration:
+            if told is None or told == self._epoch:
+                raise
+        # The resumed pass had nothing left, and the trainer has moved on.
+        self._epochs.renumber(told, self._epoch + 1)
+        self._start_again()
+        return next(self)
 
     def __del__(self) -> None:
         self._epochs.holds_first_batch = False
 
-    def _deliver(self) -> Any:
-        return self._runner.next()
+    def _before_batch(self) -> None:
+        pass
 
-    def _first(self) -> Any:
-        epochs = self._epochs
-        epochs.holds_first_batch = self._runner.job.is_iterable
-        if (told := epochs.told(self._samplers)) is None:
-            return self._deliver()
-        if told != self._epoch and not self._is_resumed:
-            return self._first_of_new_pass()
-        # The rest of a resumed pass is never dropped. A trainer that was stopped in the middle of
-        # an epoch counts that rest as one more.
-        epochs.confirm(told, self._epoch, self._samplers)
-        try:
-            return self._deliver()
-        except StopIteration:
-            if told == self._epoch:
-                raise
-        epochs.renumber(told, self._epoch + 1)
-        return self._first_of_new_pass()
+    def _follow_announcement(self) -> int | None:
+        """Return the epoch that was announced before the first batch of a resumed pass."""
+        epochs, is_first = self._epochs, self._calls == 1
+        told = epochs.told(self._samplers) if is_first or epochs.trainer_reads_ahead else None
+        if is_first and told not in (None, self._epoch) and not self._is_resumed:
+            self._start_again()
+            self._calls = 1
+        elif told is not None:
+            # The rest of a resumed pass is never dropped. A trainer that was stopped in the middle
+            # of an epoch counts that rest as one more.
+            epochs.confirm(told, self._epoch if self._is_resumed else told, self._samplers)
+        epochs.holds_first_batch = is_first and self._runner.job.is_iterable
+        return told if is_first and self._is_resumed else None
 
-    def _first_of_new_pass(self) -> Any:
+    def _start_again(self) -> None:
         vars(self).update(vars(iter(self._loader)))
-        return next(self)

@@ -254,12 +254,11 @@ class _StatefulIterator(ListeningIterator):
         state: dict[str, Any] = self._loader._state_at(self._position)
         return state
 
-    def _deliver(self) -> Any:
+    def _before_batch(self) -> None:
         epochs = self._epochs
         if self._position and (epochs.trainer_reads_ahead or epochs.holds_first_batch):
             with suppress(ReferenceError):  # the loader is gone
                 self._loader._one_behind = _copy(self._position)
-        return self._runner.next()
 
 
 def _copy(position: Position) -> Position:
