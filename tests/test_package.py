@@ -19,7 +19,7 @@ LAYERS = [
     "_transfer",
     "_ops",
     "_pipeline _transport",
-    "_loader nodes testing __init__ _adapters register",
+    "_loader nodes testing __init__ _adapters register collate uncollate select concat",
     "frameworks",
 ]
 
