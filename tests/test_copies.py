@@ -64,7 +64,7 @@ def test_a_snapshot_shares_only_the_tensors_that_move():
     batch = {name: torch.zeros(1) for name in ("x", "skipped", "host")}
     batch["info"] = Info([[0]], (np.zeros(1),))
     scope = MoveOptions.checked(skip="skipped", fields={"host": Host()}).scope
-    copy = snapshot(batch, scope, torch.clone)
+    copy = snapshot(batch, scope, torch.clone).batch
     batch["skipped"][0] = batch["host"][0] = batch["info"].ids[0][0] = 1
     batch["info"].arrays[0][0] = 1
     assert copy["x"] is batch["x"] and not (copy["skipped"] or copy["host"])

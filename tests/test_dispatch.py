@@ -3,16 +3,20 @@
 import dataclasses
 import functools
 import gc
+import re
 import sys
 import threading
 import types
 import warnings
 import weakref
+from collections import defaultdict
 
+import numpy as np
 import pytest
 import torch
 
 import pinproto
+from pinproto._tree import hidden
 from pinproto._tree.registration import Hooks, Rank, Registration
 from pinproto._tree.registry import REGISTRY, Registry
 
@@ -315,6 +319,57 @@ def test_one_warning_names_every_class_however_far_its_tensor_is():
         pinproto.to([near, far], "meta")
     (warning,) = caught
     assert "register(Near)" in str(warning.message) and "register(Far)" in str(warning.message)
+
+
+def test_a_far_tensor_is_noticed_after_objects_that_held_none():
+    obj = box()
+    obj.x = [[[i]] for i in range(99)]
+    pinproto.to(obj, "meta")
+    obj.x[-1][0].append(X)
+    with pytest.warns(UserWarning, match=r"batch\.x\[98\]\[0\]\[1\] is a tensor"):
+        pinproto.to(obj, "meta")
+
+
+def test_an_object_that_is_too_large_to_search_each_time_says_so_once():
+    obj = box()
+    obj.x = [[i] for i in range(3000)]
+    pinproto.to({"dataset": obj}, "meta", skip="dataset")
+    with pytest.warns(
+        UserWarning, match=r'batch\["dataset"\] is a Box that refers to over'
+    ) as caught:
+        for _ in range(3):
+            pinproto.to({"dataset": obj}, "meta")
+    assert len(caught) == 1
+    obj.near = X
+    with pytest.warns(UserWarning, match=r"batch\.near is a tensor"):
+        pinproto.to(obj, "meta")
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "path"),
+    [(2, object, "[1]"), ((1, 2), object, "[(0, 1)]"), (2, [("a", object)], "[1][0]")],
+)
+def test_a_tensor_in_a_numpy_array_is_noticed(shape, dtype, path, monkeypatch):
+    monkeypatch.setattr(hidden, "_hide_tensors", defaultdict(set))
+    array = np.full(shape, None, dtype)
+    batch = [np.ones(2)] * 20 + [array]
+    assert pinproto.to(batch, "meta") is batch
+    (array["a"] if array.dtype.names else array).reshape(-1)[1] = [X]
+    with pytest.warns(UserWarning, match=re.escape(f"batch[20]{path}[0] is a tensor")):
+        pinproto.to(batch, "meta")
+    assert [part.path for part in pinproto.describe(batch).hidden] == [f"batch[20]{path}[0]"]
+
+
+@pytest.mark.gpu
+def test_record_stream_reaches_a_far_tensor():
+    class Watched(torch.Tensor):
+        def record_stream(self, stream):
+            self.recorded = stream
+
+    obj, tensor = box(), torch.ones(1, device="cuda").as_subclass(Watched)
+    obj.x = [[i] for i in range(99)] + [[tensor]]
+    pinproto.record_stream(obj, stream := torch.cuda.Stream())
+    assert tensor.recorded is stream
 
 
 def test_hooks_add_up_and_leave_the_parts_as_they_were():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import pinproto
-from pinproto._tree import flatten
+from pinproto._tree import lookup, walk
 from pinproto.fields import Host, KeepDtype
 
 X = torch.ones(1)
@@ -74,7 +74,7 @@ def test_a_cycle_with_tensors_is_refused_until_it_is_skipped():
 def test_an_explosion_is_refused_and_mere_repeats_are_not(monkeypatch):
     with pytest.raises(ValueError, match="repeats its containers"):
         pinproto.to(doubled(X, 40), "meta")
-    monkeypatch.setattr(flatten, "_NOTE_EVERY", 1)
+    monkeypatch.setattr(walk, "_NOTE_EVERY", 1)
     moved = pinproto.tensors(pinproto.to(doubled(X, 8), "meta"))
     assert len(set(map(id, moved))) == 256 and all(t.is_meta for t in moved)
 
@@ -94,5 +94,5 @@ def test_an_object_with_only_to_and_a_cycle_is_left_unpinned_with_a_word():
 
 
 def test_a_large_batch_that_shares_nothing_is_walked_once(monkeypatch):
-    monkeypatch.setattr(flatten, "untangle", lambda *args: pytest.fail("taken for a tangle"))
+    monkeypatch.setattr(lookup, "untangle", lambda *args: pytest.fail("taken for a tangle"))
     assert pinproto.to([X, *({"id": [1]} for _ in range(100_000))], "meta")[0].is_meta

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +18,7 @@ from .._tree.outline import handler_of
 from .._tree.parts import LONG, is_plain, items_of
 from .._tree.paths import step_into
 from .._tree.registry import REGISTRY
-from .._tree.search import find_tensors
+from .._tree.search import ARRAY, find_tensors, holds_tensors
 
 
 @dataclass
@@ -127,14 +126,14 @@ def _describe(obj: Any, path: str, tangled: Collection[int]) -> Part:
     cls = type(obj)
     if cls is Tensor and not vars(obj):
         return _tensor_part(obj, path, "tensor", "tensor")
-    if (numpy := sys.modules.get("numpy")) and issubclass(cls, numpy.ndarray):
-        stays = "stays on the host"
-        return Part(path, cls.__name__, stays, stays, str(obj.dtype), obj.shape, obj.nbytes)
     mover, pinner = handler_of(obj, "to"), handler_of(obj, "pin_memory")
     if id(obj) in tangled and type(pinner) is Container and pinner.implied:
         pinner = OPAQUE
     if issubclass(cls, Tensor):
         part = _tensor_part(obj, path, mover.label, pinner.label)
+    elif issubclass(cls, ARRAY) and mover is OPAQUE:
+        stays = "stays on the host"
+        part = Part(path, cls.__name__, stays, stays, str(obj.dtype), obj.shape, obj.nbytes)
     else:
         part = Part(path, cls.__name__, mover.label, pinner.label)
     opener = next((h for h in (mover, pinner) if isinstance(h, Container)), None)
@@ -162,10 +161,12 @@ def _add_parts(
 ) -> None:
     parts = opener.split(obj)
     values = list(parts.values()) if isinstance(parts, dict) else parts
-    if len(parts) > LONG and is_plain(values, REGISTRY.plain["to"]):
-        part.length = len(parts)
-        part.nbytes += _array_bytes(values)
-        return
+    if len(parts) > LONG and is_plain(values, REGISTRY.plain["to"] | {ARRAY}):
+        arrays = _arrays_among(values)
+        if not any(map(holds_tensors, arrays)):
+            part.length = len(parts)
+            part.nbytes += sum(array.nbytes for array in arrays)
+            return
     for key, value in items_of(parts):
         if (
             key is DATA
@@ -182,11 +183,10 @@ def _add_parts(
         part.children.append(_describe(value, f"{part.path}{step}", tangled))
 
 
-def _array_bytes(values: list[Any]) -> int:
-    """Of the NumPy arrays among these plain values, or rows of them."""
-    numpy = sys.modules.get("numpy")
+def _arrays_among(values: list[Any]) -> list[Any]:
+    """The NumPy arrays among these values, or rows of them."""
     flat = (item for row in values for item in (row if type(row) in (list, tuple) else (row,)))
-    return sum(v.nbytes for v in flat if issubclass(type(v), numpy.ndarray)) if numpy else 0
+    return [value for value in flat if type(value) is ARRAY]
 
 
 def _tensor_part(tensor: Tensor, path: str, rule: str, pin_rule: str) -> Part:

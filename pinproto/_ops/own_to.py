@@ -12,13 +12,14 @@ from torch import Tensor
 
 from .._devices import CPU
 from .._tree.diagnostics import warn_caller
-from .._tree.flatten import Call, Flat
+from .._tree.flatten import Flat
 from .._tree.handlers import Container
 from .._tree.methods import Method
 from .._tree.outline import handler_of
 from .._tree.parts import items_of
-from .._tree.search import SCALARS, SEARCH_BUDGET, find_tensors
+from .._tree.search import SCALARS, search
 from .._tree.selectors import NO_FIELDS, Scope
+from .._tree.walk import Call
 from .options import DEVICE_ONLY, MoveOptions
 
 # Set while an object's own `to` runs, to the options that it has no parameter for. They apply to
@@ -133,7 +134,7 @@ def _warn_if_not_cast(moved: Any, device: torch.device, dtype: torch.dtype) -> N
     cls = type(moved)
     if cls not in _warned and any(
         tensor.device == device and tensor.is_floating_point() and tensor.dtype != dtype
-        for _, tensor in find_tensors([moved], SEARCH_BUDGET)
+        for tensor in ([moved] if isinstance(moved, Tensor) else search(moved).tensors)
     ):
         _warned.add(cls)
         warn_caller(

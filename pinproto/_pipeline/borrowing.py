@@ -16,7 +16,7 @@ from .._tree.copies import private_copy
 from .._tree.handlers import OPAQUE, OwnMethod
 from .._tree.outline import handler_of
 from .._tree.registry import REGISTRY
-from .._tree.search import NEVER_DATA, SCALARS, SEARCH_BUDGET, contents, holds_data, holds_tensors
+from .._tree.search import NEVER_DATA, SCALARS, contents, holds_data, search
 
 
 class Loan:
@@ -87,7 +87,7 @@ def strided_tensors_in(obj: Any) -> list[Tensor]:
             if holds_data(value) and value.layout is torch.strided:
                 found.append(value)
             # An object that nothing opens may refer to a whole dataset.
-            if handler_of(value, "open") is not OPAQUE or holds_tensors(value, SEARCH_BUDGET):
+            if handler_of(value, "open") is not OPAQUE or search(value).tensors:
                 queue.append(value)
     return found
 

@@ -19,9 +19,10 @@ from .._transfer.forks import keep_in_forks, new_event
 from .._transfer.move import record
 from .._transfer.shipment import Shipment
 from .._tree.copies import private_copy, snapshot
-from .._tree.flatten import Call, Flat
+from .._tree.flatten import Flat
 from .._tree.handlers import OwnMethod
 from .._tree.registry import REGISTRY
+from .._tree.walk import Call
 from .borrowing import Loan, strided_tensors_in
 
 # The allocator keeps a pool per stream, so a new stream each epoch would strand memory.
@@ -39,7 +40,10 @@ class Uploader:
         """For any batch: once this returns, its source may refill it."""
         loan = Loan(self.gpu, lasts=True)
         with selected(self.gpu):
-            return Upload(self, self._flatten(snapshot(batch, self.options.scope, loan.copy)), loan)
+            copied = snapshot(batch, self.options.scope, loan.copy)
+            upload = Upload(self, self._flatten(copied.batch), loan)
+        upload.shares_objects = copied.shares_objects
+        return upload
 
     def start_now(self, batch: Any) -> Upload:
         """Like `start`, for a batch that its source leaves alone until it is finished."""
@@ -79,7 +83,10 @@ class Upload:
 
     Attributes:
         event: Passes once the host tensors have been read.
+        shares_objects: Whether `Uploader.start` met an object that it could not copy.
     """
+
+    shares_objects = False
 
     def __init__(
         self, uploader: Uploader, flat: Flat, loan: Loan | None = None, region: Tensor | None = None

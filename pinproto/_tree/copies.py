@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import array
 import copy
-import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from .handlers import OPAQUE, Container, Handler, Parts
 from .outline import handler_of
 from .parts import BUILT_INS, LONG, items_of
 from .registry import REGISTRY
-from .search import SCALARS, SEARCH_BUDGET, find_tensors, holds_tensors
+from .search import ARRAY, SCALARS, find_tensors, objects_in_array, search
 from .selectors import NO_FIELDS, Scope
 from .tangles import MAX_DEPTH
 
@@ -78,7 +78,7 @@ class _Copier:
         raise NotImplementedError
 
     def back_reference(self, value: Any) -> Any:
-        return value
+        raise NotImplementedError
 
 
 class _Snapshot(_Copier):
@@ -87,16 +87,22 @@ class _Snapshot(_Copier):
     def __init__(self, copy_tensor: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self._copy_tensor = copy_tensor
-        numpy = sys.modules.get("numpy")
-        self._buffers = (bytearray, numpy.ndarray) if numpy else (bytearray,)
+        self.shares_objects = False
 
     def leaf(self, value: Any, scope: Scope | None) -> Any:
-        if issubclass(type(value), Tensor):
+        cls = type(value)
+        if issubclass(cls, Tensor):
             return self._copy_tensor(value) if scope is None else value
-        if not issubclass(type(value), self._buffers):
+        if not issubclass(cls, (bytearray, array.array, ARRAY)):
+            self.shares_objects |= cls is memoryview or handler_of(value, "open") is OPAQUE
             return value
+        self.shares_objects |= not SCALARS.issuperset(map(type, objects_in_array(value)))
         is_read_only_file = getattr(value, "mode", None) == "r"  # a `numpy.memmap`
         return value if is_read_only_file else copy.copy(value)
+
+    def back_reference(self, value: Any) -> Any:
+        self.shares_objects = True
+        return value
 
 
 class _Private(_Copier):
@@ -104,7 +110,7 @@ class _Private(_Copier):
         if issubclass(type(value), torch.nn.Parameter):
             return OPAQUE
         handler = super().handler(value, key)
-        if handler is OPAQUE and (not self._open or holds_tensors(value, SEARCH_BUDGET)):
+        if handler is OPAQUE and (not self._open or search(value).tensors):
             return by_attributes(type(value), "attributes")
         return handler
 
@@ -115,12 +121,18 @@ class _Private(_Copier):
         raise _CycleError
 
 
-def snapshot(batch: Any, scope: Scope | None, copy_tensor: Callable[[Tensor], Tensor]) -> Any:
+class Snapshot(NamedTuple):
+    batch: Any
+    shares_objects: bool  # whether it holds one of the original's that could still change
+
+
+def snapshot(batch: Any, scope: Scope | None, copy_tensor: Callable[[Tensor], Tensor]) -> Snapshot:
     """A batch that shares with `batch` only the tensors that will move, and what no handler opens.
 
     Containers and NumPy arrays are copied. Tensors that `scope` holds back go to `copy_tensor`.
     """
-    return _Snapshot(copy_tensor).copy(batch, None, scope or NO_FIELDS)
+    copier = _Snapshot(copy_tensor)
+    return Snapshot(copier.copy(batch, None, scope or NO_FIELDS), copier.shares_objects)
 
 
 def private_copy(obj: Any) -> Any:

@@ -18,7 +18,7 @@ from .attributes import by_attributes, compiled_base, state_of
 from .handlers import OPAQUE, PLAIN, Container, Handler, Layout, Operation, OwnMethod, RecordOnly
 from .methods import read_method
 from .registration import Hooks, Join, Registration, Split
-from .search import NEVER_DATA
+from .search import ARRAY, NEVER_DATA
 from .structures import structure_handler
 from .tensors import as_users_see_it, labelled_tensor, tensor_handler
 
@@ -102,7 +102,7 @@ class Dispatch:
         if structure := structure_handler(cls):
             return structure
         if not state_of(cls):
-            return PLAIN
+            return OPAQUE if issubclass(cls, ARRAY) else PLAIN  # an array may hold objects
         return by_attributes(cls, entries[0].label) if entries else OPAQUE
 
     def _can_open_for_its_to(self, operation: Operation) -> bool:

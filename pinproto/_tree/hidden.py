@@ -3,52 +3,74 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 from weakref import WeakSet
 
-from .attributes import state_of
+from torch import Tensor
+
 from .diagnostics import warn_caller
 from .handlers import OPAQUE, Operation
 from .registry import REGISTRY
-from .search import SEARCH_BUDGET, find_tensors
+from .search import ARRAY, MOST_OBJECTS, find_tensors, search
 
-_warned: defaultdict[Operation, WeakSet[type]] = defaultdict(WeakSet)
-_searched_in_full: WeakSet[type] = WeakSet()
-
-
-class Hidden(NamedTuple):
-    holder: type
-    path: str
+_hide_tensors: defaultdict[Operation, WeakSet[type]] = defaultdict(WeakSet)
+_not_searched: WeakSet[type] = WeakSet()
 
 
-def path_to_hidden_tensor(obj: Any, operation: Operation, plain: set[type]) -> str | None:
-    """Where in `obj` a tensor is, unless its class has been reported already."""
-    cls = type(obj)
-    if cls in _warned[operation] or plain.issuperset(map(type, state_of(cls).read(obj).values())):
-        return None
-    # An object may refer to a whole dataset, which is too much to search on every batch.
-    budget = SEARCH_BUDGET if cls in _searched_in_full else None
-    for path, _ in find_tensors(obj, budget):
-        _warned[operation].add(cls)
-        return path
-    _searched_in_full.add(cls)
-    return None
+class Hidden:
+    """Searches the objects of one batch that no handler opens. Each class is reported once."""
 
+    def __init__(self, operation: Operation) -> None:
+        self._operation = operation
+        self._empty: dict[int, Any] = {}
+        self._lines: list[str] = []
 
-def warn_of_hidden(found: list[Hidden], operation: Operation) -> None:
-    who = "pinproto" if operation in ("open", "map") else f"pinproto.{operation}"
-    warn_caller(
-        "\n".join(
-            f"{path} is a tensor inside a {cls.__qualname__}, which {who} passes through "
-            f"unchanged. {advice_for(cls)}"
-            for cls, path in found
+    def check(self, obj: Any, path: Callable[[], str]) -> None:
+        cls, reported = type(obj), _hide_tensors[self._operation]
+        if cls in reported:
+            return
+        tensors, is_all = search(obj, self._empty)
+        if not tensors and (is_all or cls in _not_searched):
+            return
+        if first := next(find_tensors(obj), None):
+            reported.add(cls)
+            who = "" if self._operation in ("open", "map") else f".{self._operation}"
+            self._lines.append(
+                f"{path()}{first[0]} is a tensor inside a {cls.__qualname__}, which "
+                f"pinproto{who} passes through unchanged. {advice_for(cls)}"
+            )
+        else:
+            self._give_up_on(cls, path())
+
+    def tensors_in(self, obj: Any, path: Callable[[], str]) -> list[Tensor]:
+        """For `record_stream`, which needs no rebuild, and so can reach them."""
+        cls = type(obj)
+        if REGISTRY.handler(cls, "to") is not OPAQUE:  # they may have been moved, however deep
+            return [tensor for _, tensor in find_tensors(obj)]
+        tensors, is_all = search(obj, self._empty)
+        if not is_all and cls not in _not_searched:
+            self._give_up_on(cls, path())
+        return tensors
+
+    def warn(self) -> None:
+        if self._lines:
+            warn_caller("\n".join(self._lines))
+
+    def _give_up_on(self, cls: type, path: str) -> None:
+        _not_searched.add(cls)
+        self._lines.append(
+            f"{path} is a {cls.__qualname__} that refers to over {MOST_OBJECTS:,} objects, so "
+            "pinproto will not search it for tensors on every batch. If it never holds one, pass "
+            f"its name in `skip`. {advice_for(cls)}"
         )
-    )
 
 
 def advice_for(cls: type) -> str:
     """The fix for a class whose tensors are out of reach."""
     name = cls.__name__
+    if issubclass(cls, ARRAY):
+        return "NumPy arrays stay on the host, so keep tensors in a list."
     if REGISTRY.handler(cls, "to") is OPAQUE:
         return f"To reach the tensors in {name}, call pinproto.register({name})."
     # Registering it would also replace the way it moves, which works.

@@ -13,10 +13,11 @@ from typing import Any
 from .._compat.pytree import PYTREE_NODES
 from .attributes import by_attributes, compiled_base, is_mutable_builtin, state_of, unshared
 from .handlers import Container, Inner, Parts
-from .search import SEARCH_BUDGET, find_tensors
+from .search import holds_tensors
 
 _ATTRIBUTES = Inner("attributes", holds_attributes=True)
 _VIEWS: dict[type, Callable[[list[Any]], Any]] = {
+    type({}.keys()): lambda parts: dict.fromkeys(parts).keys(),
     type({}.values()): lambda parts: dict(enumerate(parts)).values(),
     type({}.items()): lambda parts: dict(parts).items(),
 }
@@ -230,8 +231,7 @@ def _pytree_handler(cls: type) -> Container:
         rebuilt = {
             name: value
             for name, value in state.read(new).items()
-            if any(value is child for child in children)
-            or any(find_tensors([value], SEARCH_BUDGET))
+            if any(value is child for child in children) or holds_tensors([value])
         }
         return state.write(new, state.read(obj) | rebuilt)
 
