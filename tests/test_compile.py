@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 
@@ -107,3 +108,30 @@ def test_fields_and_memory_format_give_the_eager_result():
         moved = torch.compile(step, backend="eager", fullgraph=boxes == "boxes")(batch, fields)
         assert moved["x"].stride() == (60, 1, 15, 3) and moved["x"].dtype == torch.half
         assert moved["boxes"][0].dtype == torch.float and moved["sizes"] is batch["sizes"]
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_attributes_of_a_plain_tensor_are_kept_and_moved(device):
+    def move(batch):
+        return pinproto.to(batch, device, dtype=torch.half)
+
+    # Older compilers cannot set an attribute on a tensor.
+    whole = device == "meta" and torch.__version__ >= "2.11"
+    compiled = torch.compile(move, backend="eager", fullgraph=whole)
+    for attributes in {}, {"tag": "a"}, {"tag": "b"}, {"weights": torch.ones(1)}, {}:
+        x = torch.arange(2)
+        vars(x).update(attributes)
+        assert_same_batch(compiled({"x": x}), move({"x": x}), device)
+        assert vars(compiled({"x": x})["x"]).keys() == attributes.keys()
+        assert all(vars(x)[name] is value for name, value in attributes.items())
+
+
+def test_marked_inputs_parameters_and_arrays_need_no_graph_break():
+    x, layer = torch.rand(4), torch.nn.Linear(1, 1)
+    torch._dynamo.mark_dynamic(x, 0)
+
+    def move(x, array):
+        return pinproto.to([x, x + 1, layer.weight, array], "meta")
+
+    *moved, array = torch.compile(move, backend="eager", fullgraph=True)(x, np.ones(2))
+    assert all(tensor.is_meta for tensor in moved) and array.tolist() == [1, 1]

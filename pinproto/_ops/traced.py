@@ -14,13 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.compiler import constant_in_graph
+from .._compat.compiler import attributes_of, constant_in_graph
 from .._devices import DeviceLike
 from .._transfer.convert import fits
 from .._transfer.single import cast_for
 from .._tree.attributes import compiled_base, state_of
 from .._tree.handlers import PLAIN, Container
 from .._tree.registry import REGISTRY
+from .._tree.search import ARRAY
 from .._tree.structures import structure_handler
 from ..fields import Fields, Host, KeepDtype
 from .options import Skip, check_dtype, skipped_names
@@ -30,7 +31,7 @@ from .options import Skip, check_dtype, skipped_names
 def _kind(cls: type) -> str:
     """Which of the simple cases the handler for `cls` amounts to, if any."""
     handler = REGISTRY.handler(cls, "to")
-    if handler is PLAIN:
+    if handler is PLAIN or cls is ARRAY:
         return "plain"
     structure = structure_handler(cls)
     if structure is None or structure.label != handler.label:  # registered, or has its own `to`
@@ -88,7 +89,13 @@ def traced_to(
             overlap = non_blocking and target.type == "cuda"
             moved = value.to(device=target, dtype=cast_for(value, dtype), non_blocking=overlap)
             if memory_format is not None and fits(moved, memory_format):
-                return moved.contiguous(memory_format=memory_format)
+                moved = moved.contiguous(memory_format=memory_format)
+            for name, attribute in attributes_of(value).items():
+                new_attribute = named(name, attribute, dtype)
+                if moved is value and new_attribute is not attribute:
+                    return eager(value, dtype)  # setting it would alter the input
+                if moved is not value:
+                    setattr(moved, name, new_attribute)
             return moved
         if cls in (list, tuple, set, frozenset):
             return cls([visit(item, dtype) for item in value])
