@@ -117,3 +117,17 @@ def test_copy_into_refuses_packed_sequences_of_other_lengths():
     assert torch.equal(target.data, source.data)
     with pytest.raises(ValueError, match="batch_sizes"):
         pinproto.copy_into([target], [packed(2, 2)])
+
+
+def test_one_target_takes_no_two_values():
+    x, new = torch.zeros(2), torch.tensor([1, torch.nan])
+    with pytest.raises(ValueError, match=r'batch\["ids"\] and batch\["labels"\] are one tensor'):
+        pinproto.copy_into({"ids": x, "labels": x}, {"ids": new, "labels": new + 1})
+    assert not x.any()
+    pinproto.copy_into([x, x], [new, new.clone()])
+    assert x[0] == 1
+
+
+def test_the_keys_of_a_dict_are_a_container_too():
+    keys = pinproto.map_tensors(torch.neg, {torch.tensor(1): 0, "a": 0}.keys())
+    assert type(keys) is type({}.keys()) and list(keys) == [-1, "a"]

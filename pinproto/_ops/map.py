@@ -83,7 +83,8 @@ def copy_into(target: object, source: object, *, non_blocking: bool = False) -> 
         non_blocking: Do not wait for a copy to CUDA. Other copies are always complete on return.
 
     Raises:
-        ValueError: The paths, shapes or cached lengths differ. Nothing has been written.
+        ValueError: The paths, shapes or cached lengths differ, or one tensor would get two
+            values. Nothing has been written.
 
     Examples:
         >>> import torch, pinproto
@@ -102,6 +103,8 @@ def copy_into(target: object, source: object, *, non_blocking: bool = False) -> 
                 f"and {_shape(new)} in the source"
             )
     _check_layouts(into, out_of)
+    if len(set(map(id, into.tensors))) < len(sources):
+        _check_repeats(into, sources)
     copying.copy_into(into.tensors, sources, non_blocking, out_of.blame)
 
 
@@ -135,6 +138,24 @@ def _check_layouts(target: Flat, source: Flat) -> None:
                 f"{target.path_of(keys)} is {old} in the target and {new} in the source, "
                 "so the target would misread the new tensors"
             )
+
+
+def _check_repeats(target: Flat, sources: list[Tensor]) -> None:
+    firsts: dict[int, int] = {}
+    for index, (tensor, source) in enumerate(zip(target.tensors, sources, strict=True)):
+        first = firsts.setdefault(id(tensor), index)
+        if source is not sources[first] and not _same_values(source, sources[first]):
+            raise ValueError(
+                f"{target.path(first)} and {target.path(index)} are one tensor in the target, "
+                "but differ in the source. Give the target a tensor for each."
+            )
+
+
+def _same_values(left: Tensor, right: Tensor) -> bool:
+    if left.is_meta or right.is_meta:
+        return True
+    right = right.to(left.device)
+    return bool(((left == right) | (left.isnan() & right.isnan())).all())
 
 
 def _named(keys: tuple[Any, ...]) -> tuple[Any, ...]:
