@@ -100,7 +100,7 @@ def test_nesting_stops_past_100_levels():
             "split must be callable",
         ),
         (lambda: pinproto.prefetch(3, "cpu"), TypeError, "iterable"),
-        (lambda: pinproto.prefetch([], "cpu", depth=0), ValueError, "depth"),
+        (lambda: pinproto.prefetch([], "cpu", depth=-1), ValueError, "depth"),
         (lambda: pinproto.prefetch([], "gpu"), ValueError, "unknown device"),
         (lambda: pinproto.DataLoader([], device="gpu"), ValueError, "unknown device"),
         (lambda: pinproto.DataLoader([], dtype=torch.half), ValueError, "need device="),

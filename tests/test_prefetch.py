@@ -17,7 +17,7 @@ from . import cudasim
 from .support import GPU, Generated, eventually, is_numbered, numbered, our_threads, run_python
 
 INTERFACES = {
-    "prefetch": lambda dataset: prefetch(map(dataset.make, range(len(dataset))), "cuda"),
+    "prefetch": lambda dataset: prefetch((dataset.make(i) for i in range(len(dataset))), "cuda"),
     "node": lambda dataset: pinproto.nodes.ToDevice(
         IterableWrapper(map(dataset.make, range(len(dataset)))), "cuda"
     ),
@@ -76,7 +76,7 @@ def test_only_an_object_that_can_record_is_moved_on_the_side_stream():
 
 @pytest.mark.gpu
 def test_a_batch_is_safe_on_the_stream_that_takes_it(lagging_stream):
-    batches = iter(prefetch(map(numbered, range(6)), "cuda"))
+    batches = iter(prefetch(map(numbered, range(6)), "cuda", depth=2))
     for index in range(6):
         with torch.cuda.stream(torch.cuda.Stream()):
             assert is_numbered(next(batches), index)

@@ -1,10 +1,13 @@
 """`prefetch` delivers what the plain loop would, whatever kind of source it is given."""
 
+import array
 import itertools
 import random
 import threading
 import time
 import weakref
+from contextvars import ContextVar
+from functools import partial
 
 import numpy as np
 import pytest
@@ -43,6 +46,14 @@ class Stream(GoesOn, data.IterableDataset):
     pass
 
 
+class Popping(GoesOn):
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        return next(self.numbers)
+
+
 class EndlessSampler(data.Sampler):
     def __init__(self):
         self.indexes = itertools.cycle(range(50))
@@ -75,7 +86,10 @@ SOURCES = {
     "rewinds in __iter__": Rewinds,
     "node": lambda: IterableWrapper(torch.arange(20)),
     "loader": lambda: data.DataLoader(range(20), shuffle=True),
+    "loader with workers": lambda: data.DataLoader(range(20), shuffle=True, num_workers=1),
     "loader's iterator": lambda: iter(data.DataLoader(range(20))),
+    "workers' iterator": lambda: iter(data.DataLoader(range(20), num_workers=1)),
+    "loader of a dataset with state": lambda: data.DataLoader(Popping()),
     "loader with a generator": lambda: data.DataLoader(
         range(4), shuffle=True, generator=torch.Generator().manual_seed(0)
     ),
@@ -106,9 +120,8 @@ def test_which_sources_are_read_ahead():
     assert [name for name in kinds if kinds[name] in (Kind.RESTARTS, Kind.ITERATOR)] == [
         "list",
         "generator",
-        "map",
-        "loader",
-        "loader's iterator",
+        "loader with workers",
+        "workers' iterator",
     ]
 
 
@@ -138,6 +151,85 @@ def test_an_iterator_that_is_rewound_between_loops():
     for _ in range(2):
         node.reset()
         assert take(prefetch(node, "cuda")) == take(prefetch(iter(loader), "cuda")) == [0, 1, 2]
+
+
+def test_an_iterator_may_be_rewound_by_a_method_of_any_name():
+    class Tape(GoesOn):
+        start_over = GoesOn.__init__
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            return next(self.numbers)
+
+    batches = prefetch(tape := Tape(), "cuda")
+    for _ in range(2):
+        tape.start_over()
+        assert take(batches) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "wrap", [partial(map, abs), itertools.chain, partial(filter, torch.is_tensor)]
+)
+def test_a_new_wrapper_over_one_stream_loses_nothing(wrap):
+    stream = numbers()
+    assert [n for _ in range(2) for n in take(prefetch(wrap(stream), "cuda"))] == list(range(6))
+
+
+@pytest.mark.parametrize("wrap", [lambda queue: queue, iter])
+def test_a_list_may_grow_during_the_loop(wrap):
+    queue = [torch.tensor(0)]
+    for batch in prefetch(wrap(queue), "cuda"):
+        time.sleep(0.003)
+        queue += [batch.cpu() + 1] * (len(queue) < 5)
+    assert queue == list(range(5))
+
+
+def test_a_source_sees_the_loops_context_variables_and_default_device():
+    stage = ContextVar("stage", default="unset")
+    stage.set("training")
+    source = ((stage.get(), torch.ones(1).device.type) for _ in range(2))
+    torch.set_default_device("meta")
+    try:
+        assert list(prefetch(source, "cuda")) == [("training", "meta")] * 2
+    finally:
+        torch.set_default_device(None)
+
+
+def test_with_a_depth_of_zero_a_source_sees_what_the_loop_did():
+    scores = [0]
+    for batch in prefetch((torch.tensor(scores[-1]) for _ in range(5)), "cuda", depth=0):
+        time.sleep(0.003)
+        scores.append(int(batch) + 1)
+    assert scores == list(range(6))
+
+
+class Note:
+    pass
+
+
+@pytest.mark.parametrize("first", [0, 4])
+@pytest.mark.parametrize("kind", ["object", "memoryview", "array", "object array"])
+def test_a_source_may_refill_what_cannot_be_opened(kind, first):
+    note, buffer = Note(), array.array("b", [0])
+    shared, read = {
+        "object": (note, lambda value: value.number),
+        "memoryview": (memoryview(buffer), lambda value: value[0]),
+        "array": (buffer, lambda value: value[0]),
+        "object array": (np.array([note]), lambda value: value[0].number),
+    }[kind]
+
+    def source():
+        for n in range(8):
+            note.number = buffer[0] = n
+            yield torch.tensor(n), shared if n >= first else None
+
+    seen = [
+        (time.sleep(0.003), v is None or read(v) == int(n))[1]
+        for n, v in prefetch(source(), "cuda")
+    ]
+    assert seen == [True] * 8
 
 
 def test_a_stateful_iterator_with_a_depth_keeps_its_place():
@@ -184,7 +276,7 @@ def test_unread_batches_follow_the_next_prefetchs_arguments(count, options):
 def test_an_abandoned_iterator_is_let_go(wrap):
     source = numbers()
     alive = weakref.ref(source)
-    take(prefetch(wrap(source), "cuda"))
+    take(prefetch(wrap(source), "cuda", depth=2))
     del source
     assert eventually(lambda: alive() is None and not our_threads())
 
@@ -209,6 +301,20 @@ def test_a_seeded_run_draws_what_the_plain_loop_does(draw):
         random.seed(0), np.random.seed(0), torch.manual_seed(0)
         source = (torch.tensor(draw()) for _ in range(8))
         return [(time.sleep(0.003), batch.item(), draw())[1:] for batch in wrap(source)]
+
+    assert run(lambda source: prefetch(source, "cuda")) == run(iter)
+
+
+def test_a_generator_that_shuffles_each_epoch_draws_what_the_plain_loop_does():
+    def cycle(loader):
+        while True:
+            yield from loader
+
+    def run(wrap):
+        torch.manual_seed(0)
+        source = cycle(data.DataLoader(range(6), shuffle=True))
+        loops = (itertools.islice(wrap(source), count) for count in (3, 20))
+        return [(time.sleep(0.002), int(n), torch.rand(()))[1:] for loop in loops for n in loop]
 
     assert run(lambda source: prefetch(source, "cuda")) == run(iter)
 

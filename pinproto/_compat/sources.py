@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+from torch.utils.data import dataloader
 
-def is_reused_each_epoch(iterator: object) -> bool:
-    """Whether this is the one iterator that a loader with persistent workers keeps resetting."""
-    return getattr(iterator, "_persistent_workers", False) is True
+_WORKERS_ITERATOR = getattr(dataloader, "_MultiProcessingDataLoaderIter", None)
+
+
+def is_one_pass_of_workers(iterator: object) -> bool:
+    """Whether this reads a stock loader's workers, and no later epoch will reset it."""
+    is_stock = type(iterator) is _WORKERS_ITERATOR
+    return is_stock and not getattr(iterator, "_persistent_workers", True)

@@ -32,6 +32,7 @@ class Backlog:
     def __init__(self) -> None:
         self.batches: deque[Fetched] = deque()
         self.reading = threading.Lock()
+        self.needs_step = False  # whether the source has shown that it must not run ahead
 
     def forget_end(self) -> None:
         """For a new loop, which asks the source afresh whether it has ended."""

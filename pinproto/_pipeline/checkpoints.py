@@ -18,10 +18,6 @@ class Checkpoints:
 
     def __init__(self, take_snapshot: Callable[[], Any], frequency: int = 1, steps: int = 0):
         self._take_snapshot, self._frequency = take_snapshot, frequency
-        self.restart(steps)
-
-    def restart(self, steps: int = 0) -> None:
-        """Go on from where the source is now, with nothing fetched ahead."""
         self._fetched = self.delivered = Position(self._take_snapshot(), steps)
         self.ended = False  # whether the consumer has been told that the source ended
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
+from operator import length_hint
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -17,14 +18,11 @@ import torch
 from .._compat.cuda import set_own_thread_count
 from .backlog import END, Backlog, Fetched, forget_abandoned
 from .checkpoints import Checkpoints
-from .draws import generator_states
 from .lane import Lane
+from .sources import LIST_ITERATOR
 from .stages import Staged, stray_stop
 
 T = TypeVar("T")
-
-# A source may draw once to shuffle. One that draws for this many batches is taken to go on.
-_DRAWING_BATCHES = 3
 
 
 class Reader:
@@ -39,7 +37,7 @@ class Reader:
     ) -> None:
         self.backlog, self.checkpoints = backlog or Backlog(), checkpoints
         self._source: Iterator[Any] | None = source
-        self._start = start
+        self.start = start
 
     @property
     def closed(self) -> bool:
@@ -69,7 +67,7 @@ class Reader:
                 return END
             try:
                 position = self.checkpoints.after_fetch() if self.checkpoints else None
-                return Fetched(self._start(batch), position)
+                return Fetched(self.start(batch), position)
             except StopIteration as error:
                 raise stray_stop() from error
         except BaseException as error:
@@ -88,13 +86,11 @@ class AheadReader(Reader):
         *,
         device: torch.device,
         depth: int,
-        mind_draws: bool = False,
     ) -> None:
-        """With `mind_draws`, it waits for the consumer as long as the source draws at random."""
+        """With a `depth` of 0, it reads only while the consumer waits."""
         super().__init__(source, start, backlog, checkpoints)
-        self._device, self._wanted_depth = device, depth
-        self._depth, self._probes = (0, _DRAWING_BATCHES) if mind_draws else (depth, 0)
-        self._threads = torch.get_num_threads()
+        self._device, self._depth = device, depth
+        self._threads, self._default_device = torch.get_num_threads(), torch.get_default_device()
         self._waiting = False
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self.lane = Lane(device, at_end=forget_abandoned)
@@ -141,27 +137,22 @@ class AheadReader(Reader):
 
     def _has_room(self) -> bool:
         # In this order, because the consumer stops waiting before it takes a batch.
-        batches = self.backlog.batches
+        batches, depth = self.backlog.batches, self._depth
+        if type(source := self._source) is LIST_ITERATOR and not length_hint(source):
+            depth = 0  # the loop may yet append to the list
         return (
-            END not in batches
-            and len(batches) < (self._depth or self._waiting)
-            and not self.lane.closed
+            END not in batches and len(batches) < (depth or self._waiting) and not self.lane.closed
         )
 
     def _read(self, source: Iterator[Any]) -> Any:
         set_own_thread_count(self._threads)  # only pinning is held to one thread
         try:
-            return self._read_and_probe(source) if self._probes else next(source)
+            if self._default_device.type == "cpu":
+                return next(source)
+            with self._default_device:
+                return next(source)
         finally:
             set_own_thread_count(1)
-
-    def _read_and_probe(self, source: Iterator[Any]) -> Any:
-        before = generator_states(self._device)
-        batch = next(source)
-        self._probes -= 1
-        if generator_states(self._device) == before:
-            self._depth, self._probes = self._wanted_depth, 0
-        return batch
 
 
 class Feed(Iterator[T]):

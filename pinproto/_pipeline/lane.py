@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, suppress
+from contextvars import copy_context
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakSet
@@ -54,8 +55,9 @@ class _Modes(NamedTuple):
 class Lane:
     """Unlike an executor's, its thread does not keep the process alive when a task is stuck.
 
-    It takes over the grad, inference and autocast modes of the thread that made it, and that
-    thread's stream on `device`. Like torch's pin thread, it runs each operation on one core.
+    It takes over the context variables and the grad, inference and autocast modes of the thread
+    that made it, and that thread's stream on `device`. Like torch's pin thread, it runs each
+    operation on one core.
     """
 
     def __init__(self, device: torch.device, at_end: Callable[[], None] | None = None) -> None:
@@ -64,8 +66,8 @@ class Lane:
         self._process = os.getpid()
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._thread = threading.Thread(
-            target=self._run,
-            args=(_Modes.current(), at_end),
+            target=copy_context().run,
+            args=(self._run, _Modes.current(), at_end),
             name="pinproto-prefetch",
             daemon=True,
         )

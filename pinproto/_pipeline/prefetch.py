@@ -14,6 +14,7 @@ from .._devices import DeviceLike
 from .._ops.options import Skip
 from ..fields import Fields
 from .backlog import Backlog, backlog_of, forget_abandoned
+from .caution import CautiousReader
 from .checkpoints import Checkpoints
 from .destination import Destination, check_count
 from .feed import AheadReader, Feed, Reader
@@ -44,33 +45,21 @@ class Prefetcher(Iterable[T]):
 
     def __iter__(self) -> Iterator[T]:
         kind, uploader = kind_of(self.source), self._destination.uploader()
-        if kind in (Kind.REWINDABLE, Kind.UNKNOWN):
+        if kind is Kind.UNKNOWN:
             self._wait_for_lanes()
-        source, backlog = iter(self.source), self._backlog_for(kind)
-        backlog.forget_end()
-        start = self._destination.move_on_delivery().start
-        if uploader is None:
-            reader = Reader(source, start, backlog)
-        elif self._depth is None and kind not in (Kind.RESTARTS, Kind.ITERATOR):
-            start = uploader.start_owned if pins_new_batches(self.source) else uploader.start_now
-            reader = Reader(source, start, backlog)
+        source = iter(self.source)
+        if kind in (Kind.ITERATOR, Kind.WRAPPER):
+            backlog = backlog_of(source)
         else:
-            start = uploader.start
-            if kind is Kind.RESTARTS and makes_new_batches(self.source):
-                start = uploader.start_owned
-            elif type(self.source) in (list, tuple):  # no code runs that could refill a batch
-                start = uploader.start_now
-            reader = AheadReader(
-                source,
-                start,
-                backlog,
-                self._track_state(kind),
-                device=uploader.gpu,
-                depth=self._depth or DEFAULT_DEPTH,
-                mind_draws=self._depth is None,
-            )
+            backlog = self._backlog if source is self.source else Backlog()
+        backlog.forget_end()
+        if uploader is None:
+            reader = Reader(source, self._destination.move_on_delivery().start, backlog)
+        else:
+            reader = self._gpu_reader(kind, source, uploader, backlog)
+        if isinstance(reader, AheadReader):
             _source_ids[reader.lane] = id(self.source)
-        feed: Feed[T] = Feed(reader, partial(_redirect, uploader, start))
+        feed: Feed[T] = Feed(reader, partial(_redirect, uploader, reader.start))
         self._feeds.add(feed)
         return feed
 
@@ -102,12 +91,26 @@ class Prefetcher(Iterable[T]):
         for feed in list(self._feeds):
             feed.close()
 
-    def _backlog_for(self, kind: Kind) -> Backlog:
-        if kind is Kind.ITERATOR:
-            return backlog_of(self.source)
-        return self._backlog if kind is Kind.REWINDABLE else Backlog()
+    def _gpu_reader(
+        self, kind: Kind, source: Iterator[T], uploader: Uploader, backlog: Backlog
+    ) -> Reader:
+        depth = self._depth
+        if depth is None:
+            if kind is Kind.ITERATOR:
+                return CautiousReader(source, uploader, backlog, DEFAULT_DEPTH)
+            depth = DEFAULT_DEPTH if kind is Kind.RESTARTS else 0
+        if depth == 0:
+            start = uploader.start_owned if pins_new_batches(self.source) else uploader.start_now
+            return Reader(source, start, backlog)
+        start = uploader.start
+        if kind is Kind.RESTARTS and makes_new_batches(self.source):
+            start = uploader.start_owned
+        elif type(self.source) in (list, tuple):  # no code runs that could refill a batch
+            start = uploader.start_now
+        checkpoints = self._track_state()
+        return AheadReader(source, start, backlog, checkpoints, device=uploader.gpu, depth=depth)
 
-    def _track_state(self, kind: Kind) -> Checkpoints | None:
+    def _track_state(self) -> Checkpoints | None:
         return None
 
     def _wait_for_lanes(self) -> None:
@@ -147,11 +150,9 @@ class StatefulPrefetcher(Prefetcher[T]):
         self._checkpoints, self._backlog = None, Backlog()
         self.source.load_state_dict(state)
 
-    def _track_state(self, kind: Kind) -> Checkpoints | None:
-        if self._checkpoints is None or kind is not Kind.REWINDABLE:
+    def _track_state(self) -> Checkpoints | None:
+        if not self._backlog.batches:  # or else the source is still ahead of the consumer
             self._checkpoints = Checkpoints(partial(_copy_of_state, self.source))
-        elif not self._backlog.batches:  # or else the source is ahead of the consumer
-            self._checkpoints.restart()
         return self._checkpoints
 
 
@@ -204,7 +205,7 @@ def prefetch(
         iterable: Any source of batches. It is not touched until iteration starts.
         device: The target.
         depth: Read this many batches ahead, whatever the source is. After a `break`, the unread
-            batches of a source that is not an iterator are dropped.
+            batches of a source that is not an iterator are dropped. With 0, read on demand.
         dtype: As for `to`.
         skip: As for `to`.
         fields: As for `to`.
@@ -214,7 +215,7 @@ def prefetch(
 
     Raises:
         TypeError: If `iterable` cannot be iterated.
-        ValueError: If `depth` is not a positive integer, or `device` is unknown.
+        ValueError: If `depth` is negative or not an integer, or `device` is unknown.
 
     Examples:
         >>> import torch, pinproto
@@ -226,7 +227,7 @@ def prefetch(
     if not hasattr(cls, "__iter__") and not hasattr(cls, "__getitem__"):
         raise TypeError(f"prefetch() needs an iterable of batches, not {cls.__name__}")
     if depth is not None:
-        check_count("depth", depth, 1)
+        check_count("depth", depth, 0)
     stateful = hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict")
     kind: type[Prefetcher[T]] = StatefulPrefetcher if stateful else Prefetcher
     return kind(iterable, Destination(device, dtype, skip, fields), depth)

@@ -2,43 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
 from enum import Enum, auto
-from types import WrapperDescriptorType
+from types import GeneratorType
 from typing import Any
 
 from torch import Tensor
 from torch.utils import data
 
-from .._compat.sources import is_reused_each_epoch
+from .._compat.sources import is_one_pass_of_workers
 
+LIST_ITERATOR: type = type(iter([]))
 _FIXED = (list, tuple, range)
 _SAMPLERS = (data.SequentialSampler, data.DistributedSampler)
 _RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
-# An iterator with one of these can be moved, which would leave its unread batches out of date.
-_REWINDS = ("reset", "seek", "state_dict", "load_state_dict", "set_state", "set_epoch")
+# Iterators that nobody can rewind. Any other class may, in a method of any name.
+_ITERATORS = (GeneratorType, LIST_ITERATOR, type(iter(())))
+_WRAPPERS = frozenset(
+    {map, filter, zip, enumerate, *(c for c in vars(itertools).values() if isinstance(c, type))}
+)
 
 
 class Kind(Enum):
     RESTARTS = auto()  # each loop starts afresh, so unread batches may be dropped
     ITERATOR = auto()  # it only goes forward, so unread batches wait for whoever reads it next
-    REWINDABLE = auto()  # an iterator that others may move, or that must stay on its thread
+    WRAPPER = auto()  # likewise, but it takes from an iterator that may outlive it
     UNKNOWN = auto()
 
 
 def kind_of(source: Any) -> Kind:
-    owner = next((cls for cls in type(source).__mro__ if "__iter__" in vars(cls)), None)
-    # A subclass that overrides `__iter__` does not inherit what its parent says about its own.
-    declared = source._may_read_ahead() if owner and "_may_read_ahead" in vars(owner) else None
-    if isinstance(source, Iterator):
-        if not _returns_self(type(source).__iter__):
-            return Kind.UNKNOWN
-        rewinds = is_reused_each_epoch(source) or any(hasattr(source, n) for n in _REWINDS)
-        return Kind.REWINDABLE if rewinds or declared is False else Kind.ITERATOR
-    if declared is None and owner is data.DataLoader:
+    """UNKNOWN, but for a few classes. A subclass with its own `__iter__` is not one of them."""
+    cls = type(source)
+    if cls in _WRAPPERS:
+        return Kind.WRAPPER
+    if cls in _ITERATORS or is_one_pass_of_workers(source):
+        return Kind.ITERATOR
+    owner = next((base for base in cls.__mro__ if "__iter__" in vars(base)), object)
+    if owner is data.DataLoader:
+        # Without workers, the dataset's own state would run ahead, and outlast the loop.
         # Persistent workers have one iterator, which the next loop resets under our thread.
-        declared = samples_afresh(source) and not source.persistent_workers
-    return Kind.RESTARTS if declared or owner in (*_FIXED, Tensor) else Kind.UNKNOWN
+        is_known = source.num_workers and not source.persistent_workers and samples_afresh(source)
+    elif "_may_read_ahead" in vars(owner):  # pinproto's loader and its iterator
+        is_known = source._may_read_ahead()
+    else:
+        is_known = owner in (*_FIXED, Tensor)
+    if not is_known:
+        return Kind.UNKNOWN
+    return Kind.ITERATOR if hasattr(cls, "__next__") else Kind.RESTARTS
 
 
 def samples_afresh(loader: data.DataLoader[Any]) -> bool:
@@ -63,11 +73,3 @@ def makes_new_batches(source: object) -> bool:
 def pins_new_batches(source: object) -> bool:
     """Whether the pinned tensors in each batch come from the pinning of such a loader."""
     return makes_new_batches(source) and getattr(source, "pin_memory", False)
-
-
-def _returns_self(method: Any) -> bool:
-    """Whether an iterator's `__iter__` does nothing else. Some rewind first."""
-    if isinstance(method, WrapperDescriptorType):
-        return True
-    code = getattr(method, "__code__", None)
-    return code is not None and code.co_code == Iterator.__iter__.__code__.co_code
