@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.util import resolve_name
 
 import pytest
 
@@ -19,20 +20,69 @@ LAYERS = [
     "_transfer",
     "_ops",
     "_pipeline _transport",
-    "_loader nodes testing __init__ _adapters register collate uncollate select concat",
+    "_loader nodes testing __init__ _adapters",
     "frameworks",
 ]
+LAYER_OF = {name: index for index, names in enumerate(LAYERS) for name in names.split()}
+# The registry loads an adapter by name when it first meets that library's classes.
+ALLOWED = {("pinproto._tree.plugins", "_adapters")}
+
+
+def imported_names(source, package):
+    """Each dotted name that `source` imports, anywhere in it."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and re.search(
+            r"\b(import_module|__import__)$", ast.unparse(node.func)
+        ):
+            name = node.args[0]
+            start = name.values[0] if isinstance(name, ast.JoinedStr) else name
+            # A name that is not spelled out could be anything.
+            yield (
+                resolve_name(start.value, package)
+                if isinstance(start, ast.Constant)
+                else "pinproto"
+            )
+
+
+def imports_from_above(source, module, package):
+    """As `__init__` files are checked too, no chain of imports can lead upwards."""
+    own = [*module.split("."), "__init__"][1]
+    for name in imported_names(source, package):
+        root, part = [*name.split("."), ""][:2]
+        part = part if part in LAYER_OF else "__init__"
+        if root == "pinproto" and LAYER_OF[part] > LAYER_OF[own] and (module, part) not in ALLOWED:
+            yield name
 
 
 def test_imports_follow_the_layers():
-    layer = {name: index for index, names in enumerate(LAYERS) for name in names.split()}
     for file in (ROOT / "pinproto").rglob("*.py"):
-        parts = file.relative_to(ROOT / "pinproto").with_suffix("").parts
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                for name in [node.module] if node.module else [alias.name for alias in node.names]:
-                    imported = name.partition(".")[0]
-                    assert layer[imported] <= layer[parts[0]], f"{file} imports {name}"
+        *package, stem = file.relative_to(ROOT).with_suffix("").parts
+        module = ".".join([*package, stem])
+        assert not list(imports_from_above(file.read_text(), module, ".".join(package))), file
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from .._ops.move import to",
+        "from .. import _ops",
+        "from .. import to",
+        "import pinproto",
+        "import pinproto._ops.move as move",
+        "from pinproto._loader import loader",
+        "def late(): from pinproto import prefetch",
+        "importlib.import_module('.._ops', __package__)",
+        "import_module(f'pinproto._adapters.{name}')",
+        "__import__(name)",
+    ],
+)
+def test_an_import_from_a_higher_layer_is_caught(line):
+    assert list(imports_from_above(line, "pinproto._tree.walk", "pinproto._tree"))
 
 
 def test_the_public_names():
