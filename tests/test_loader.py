@@ -697,3 +697,17 @@ def test_a_pass_under_inference_mode_does_not_mark_later_ones(options):
     with torch.inference_mode():
         next(iter(loader))
     assert not any(tensor.is_inference() for batch in loader for tensor in batch.values())
+
+
+@pytest.mark.parametrize("device", [None, GPU])
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_loader_that_the_collector_frees_leaves_nothing(device, seed):
+    dataset, before = Generated(9, numbered), (slots(), set(our_threads()))
+    dataset.loader = pinproto.DataLoader(
+        dataset, num_workers=1, persistent_workers=True, device=device, seed=seed
+    )
+    (worker,) = iter(dataset.loader)._workers
+    assert len(list(dataset.loader)) == 9
+    del dataset
+    assert eventually(lambda: slots() <= before[0] and set(our_threads()) <= before[1])
+    assert not worker.is_alive()

@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch.utils import data
-from torch.utils.data._utils import collate, fetch, worker
 
-_collate: Any = collate
-_worker: Any = worker
+# Looked into only on use, so that a name that is missing costs one feature and not the import.
+_utils: Any = getattr(data, "_utils", None)
 is_profiling: Callable[[], bool] = getattr(torch.autograd, "_profiler_enabled", bool)
 
 
@@ -29,25 +28,26 @@ def reported_length(loader: data.DataLoader[Any]) -> int | None:
 
 def set_worker_info(worker_id: int, workers: int, seed: int, dataset: object) -> None:
     """Set what `get_worker_info()` returns. Only for a worker process of our own."""
-    info = _worker.WorkerInfo(id=worker_id, num_workers=workers, seed=seed, dataset=dataset)
-    _worker._worker_info = info
+    info = _utils.worker.WorkerInfo(id=worker_id, num_workers=workers, seed=seed, dataset=dataset)
+    _utils.worker._worker_info = info
 
 
 def numpy_seed(base_seed: int, worker_id: int) -> list[int]:
     """What torch's worker seeds NumPy with."""
-    state: list[int] = _worker._generate_state(base_seed, worker_id)
+    state: list[int] = _utils.worker._generate_state(base_seed, worker_id)
     return state
 
 
 def collate_with(samples: Any, stack: Callable[..., Any]) -> Any:
     """`default_collate`, with `stack` in place of torch's own way to stack tensors."""
-    table = dict(_collate.default_collate_fn_map)
-    if table.get(torch.Tensor) is stock_stack:
+    table = dict(_utils.collate.default_collate_fn_map)
+    if table.get(torch.Tensor) is _utils.collate.collate_tensor_fn:
         table[torch.Tensor] = stack
-    return _collate.collate(samples, collate_fn_map=table)
+    return _utils.collate.collate(samples, collate_fn_map=table)
 
 
-stock_stack: Callable[..., Any] = _collate.collate_tensor_fn
+def stock_stack(batch: Any) -> Any:
+    return _utils.collate.collate_tensor_fn(batch)
 
 
 class Caller(Enum):
@@ -65,7 +65,7 @@ def caller_of_collate() -> tuple[Caller, bool]:
     """
     frame = sys._getframe(1).f_back
     fetcher = frame.f_locals.get("self") if frame and frame.f_code.co_name == "fetch" else None
-    if frame is None or not isinstance(fetcher, fetch._BaseDatasetFetcher):
+    if frame is None or not isinstance(fetcher, _utils.fetch._BaseDatasetFetcher):
         return Caller.OTHER, True
     in_loop = frame.f_back is not None and frame.f_back.f_code.co_name == "_worker_loop"
     return Caller.WORKER_LOOP if in_loop else Caller.FETCHER, fetcher.auto_collation

@@ -150,6 +150,10 @@ class Channel:
             del buffer[:end]
         return bool(data)
 
+    def limit_waits(self, seconds: int) -> None:
+        """Make `read` raise `BlockingIOError` after so long. Unlike a timeout, this is free."""
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
+
     def take(self) -> Any:
         """The first of `frames`, unpickled."""
         data, descriptors = self.frames.popleft()

@@ -17,7 +17,7 @@ from .reading import brief
 from .recorder import Recorder
 from .scheduler import MOST_BYTES, Policy, Scheduler, Ticket
 
-Batch: TypeAlias = Ticket[Request, Answer]
+BatchTicket: TypeAlias = Ticket[Request, Answer]
 
 _MOST_SILENT_DEATHS = 4  # in a row, of workers with one number that never answered
 
@@ -84,10 +84,7 @@ class Dispatcher:
             worker, nbytes = answer.worker, nbytes_of(answer)
             seconds = answer.timing[0] + answer.timing[1] + answer.hand_off
             self._silent_deaths[worker] = 0
-            # What torch carries takes /dev/shm and descriptors, so no more of it may pile up.
-            is_by_torch = self.pool.why_no_slots or (nbytes and answer.content.has_parts_by_torch)
-            weight = MOST_BYTES if is_by_torch else nbytes
-            if self.scheduler.arrive(worker, answer, weight, seconds).is_wanted:
+            if self.scheduler.arrive(worker, answer, self._weight(answer), seconds).is_wanted:
                 self._recorder.hold(nbytes)
                 if answer.kind != END and (self._job.is_iterable or answer.snapshot):
                     self._progress[worker] = self._progress[worker].after_read(answer.snapshot)
@@ -120,7 +117,7 @@ class Dispatcher:
             self._silent_deaths[dead.id] += 1
             if self._silent_deaths[dead.id] > _MOST_SILENT_DEATHS:
                 raise WorkerDied(f"{news} Its replacements keep dying too.{last_words}")
-            self.pool.replace(dead)
+            self.pool.replace(dead, self._job)
             self.scheduler.lose(dead.id)
             self._tell_to_begin(self.pool.workers[dead.id], resumes=True)
             self.send()
@@ -140,6 +137,15 @@ class Dispatcher:
         if offset >= 0:
             return f"while reading sample {brief(list(indices)[offset])}"
         return f"while {verb} sample{'s' * self._job.batches} {brief(indices)}"
+
+    def _weight(self, answer: Answer) -> int:
+        """The bytes that this batch counts for in the window's bound."""
+        parcel = answer.content if type(answer.content) is Parcel else None
+        if self.pool.why_no_slots or (parcel and parcel.has_parts_by_torch):
+            return MOST_BYTES  # it takes /dev/shm and descriptors, so no more may pile up
+        if parcel and self.pool.locks_slots:
+            return sum(slot.map.size for slot in parcel.slots.values()) or parcel.nbytes
+        return nbytes_of(answer)
 
     def _start_next_pass(self) -> None:
         if not self._has_guessed:

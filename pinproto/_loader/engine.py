@@ -15,7 +15,7 @@ from .._pipeline.lane import Lane
 from .._pipeline.stages import Staged, stray_stop
 from .._transport.reader import Parcel
 from .delivery import Delivery, opened
-from .dispatch import Batch, Dispatcher, WorkerDied, nbytes_of
+from .dispatch import BatchTicket, Dispatcher, WorkerDied, nbytes_of
 from .failures import Failure
 from .messages import END, FAILURE, Job
 from .passes import Pass, Runner
@@ -102,7 +102,7 @@ class Engine(Runner):
         self._delivered(ticket, answer)
         return batch
 
-    def _wait_for_due(self) -> tuple[Batch, bool]:
+    def _wait_for_due(self) -> tuple[BatchTicket, bool]:
         """The batch to deliver, staged if there is a lane, and whether it had to be waited for."""
         scheduler, dispatcher = self._scheduler, self._dispatcher
         self._take_over()
@@ -186,7 +186,7 @@ class Engine(Runner):
             return self._stage(batch, is_local=True).finish()
         return batch
 
-    def _delivered(self, ticket: Batch, answer: Answer) -> None:
+    def _delivered(self, ticket: BatchTicket, answer: Answer) -> None:
         if (position := self._pass.position) is not None and ticket.work.number >= 0:
             position.record(ticket.work, answer.worker, answer.snapshot, self.job)
         self._is_midway = False
@@ -239,5 +239,5 @@ class Engine(Runner):
             self._lane.close()
 
 
-def _has_batch(ticket: Batch) -> bool:
+def _has_batch(ticket: BatchTicket) -> bool:
     return ticket.result is not None and ticket.result.kind not in (END, FAILURE)

@@ -28,6 +28,9 @@ from .process import STACK_SIGNAL
 _GRACE_SECONDS = 5.0  # for a worker to finish its batch before it is terminated, as in torch
 # Unlike epoll, these keep no state in the kernel that a forked child would share.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+# Otherwise the collector would close the sockets of a loader in a cycle before the loader could
+# stop. A pool does not refer to the dataset, which may refer to the loader.
+_open_pools: set[Pool] = set()
 
 
 class Answer(NamedTuple):
@@ -97,6 +100,7 @@ class Pool:
         if cause := why_no_slots():
             _warn_of_slow_transport(cause)
         self.why_no_slots = cause
+        self.locks_slots = sizing.fills_at_once
         self._context, self._sizing = context, None if cause else sizing
         # A started process waits for its arguments to be read, which is after it has imported
         # torch. So the job follows as a message, and the workers start side by side.
@@ -104,7 +108,6 @@ class Pool:
         # That strategy counts the readers of a shared tensor as it is pickled.
         strategy = torch.multiprocessing.get_sharing_strategy()  # type: ignore[no-untyped-call]
         is_sent = is_sent and strategy != "file_system"
-        self._job = None if is_sent else job
         self._job_message = _pickled(job) if is_sent else None
         self.workers: list[Worker] = []
         self.processes: list[BaseProcess] = []
@@ -113,9 +116,10 @@ class Pool:
         self._alarm, self._bell = socket.socketpair()
         self._bell.setblocking(False)
         self._selector.register(self._alarm, selectors.EVENT_READ)
+        _open_pools.add(self)
         try:
             for worker_id in range(job.workers):
-                self.workers.append(started := self._start(worker_id))
+                self.workers.append(started := self._start(worker_id, job))
                 self.processes.append(started.process)
         except BaseException:
             self.stop()
@@ -158,10 +162,10 @@ class Pool:
             if not each.process.is_alive():
                 each.channel.hang_up()
 
-    def replace(self, dead: Worker) -> None:
+    def replace(self, dead: Worker, job: Job) -> None:
         _end([dead.process], grace=0)
         dead.release()
-        self.workers[dead.id] = started = self._start(dead.id)
+        self.workers[dead.id] = started = self._start(dead.id, job)
         self.processes[dead.id] = started.process
 
     def stop(self, grace: float = _GRACE_SECONDS) -> None:
@@ -177,10 +181,11 @@ class Pool:
         self._selector.close()
         self._alarm.close()
         self._bell.close()
-        self.workers, self.dead, self._job, self._job_message = [], [], None, None
+        self.workers, self.dead, self._job_message = [], [], None
+        _open_pools.discard(self)
 
-    def _start(self, worker_id: int) -> Worker:
-        started = Worker(self._context, worker_id, self._sizing, self._job)
+    def _start(self, worker_id: int, job: Job) -> Worker:
+        started = Worker(self._context, worker_id, self._sizing, None if self._job_message else job)
         if self._job_message is not None:
             started.channel.post(self._job_message)
         self._selector.register(started.channel.socket, selectors.EVENT_READ, started)

@@ -110,7 +110,7 @@ class Stats:
         return f'<pre style="white-space:pre-wrap">{html.escape(repr(self))}</pre>'
 
 
-def summarize(totals: Recorder, workers: int) -> Stats:
+def summarize(totals: Recorder, workers: int, is_persistent: bool = False) -> Stats:
     return Stats(
         batches=totals.batches,
         workers=workers,
@@ -126,11 +126,11 @@ def summarize(totals: Recorder, workers: int) -> Stats:
         most_bytes_in_flight=totals.most_bytes_in_flight,
         fast_path=not (totals.why_no_slots or totals.batches_by_torch) if workers else None,
         replaced_workers=totals.replaced_workers,
-        advice=_advice(totals, workers),
+        advice=_advice(totals, workers, is_persistent),
     )
 
 
-def _advice(totals: Recorder, workers: int) -> str:
+def _advice(totals: Recorder, workers: int, is_persistent: bool) -> str:
     """The likeliest cause of the waiting, as what to do about it."""
     if not totals.batches:
         return "No batch has been delivered yet."
@@ -139,10 +139,8 @@ def _advice(totals: Recorder, workers: int) -> str:
     if waited <= _NEGLIGIBLE * (waited + totals.working):
         return "None. The loader keeps up with your loop."
     if workers and totals.starting > totals.waiting:
-        return (
-            "Most of the waiting is for each epoch's first batch. "
-            "Use persistent_workers=True, and with seed= the next epoch starts early."
-        )
+        fix = "With seed=, epochs start early." if is_persistent else "Use persistent_workers=True."
+        return f"Most of the waiting is for each epoch's first batch. {fix}"
     if workers and totals.why_no_slots:
         return f"The fast path is off, because {totals.why_no_slots}."
     if totals.batches_by_torch and totals.collate + totals.hand_off > totals.dataset:

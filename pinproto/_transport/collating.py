@@ -45,6 +45,6 @@ class _DefaultCollate:
             or first.is_quantized
             or is_wrapper_subclass(type(first))
         ):
-            return stock_stack(batch, collate_fn_map=collate_fn_map)
+            return stock_stack(batch)
         out = self._writer.empty((len(batch), *first.shape), first.dtype)
         return torch.stack(tuple(batch), out=out)

@@ -15,6 +15,7 @@ from .leases import MappedSlot
 _PORTABLE = 1  # cudaHostRegisterPortable: locked for every GPU
 _NOT_REGISTERED = 713
 _DURING_CAPTURE = range(900, 911)  # CUDA's and HIP's errors about a graph capture under way
+_SHUTTING_DOWN = -2  # ours: the interpreter starts no more threads
 _LONGEST_PAUSE = 4096  # batches
 
 
@@ -49,7 +50,7 @@ class PageLocker:
         for slot in unlocked:
             place = slot.map.header_address, slot.map.size, _PORTABLE
             if code := _call(self._gpu, _runtime().cudaHostRegister, *place):
-                if code not in _DURING_CAPTURE:
+                if code not in (*_DURING_CAPTURE, _SHUTTING_DOWN):
                     warn_pinning_failed()
                     self._pause = self._next_pause
                     self._next_pause = min(2 * self._next_pause, _LONGEST_PAUSE)
@@ -88,7 +89,7 @@ def _call(gpu: torch.device, function: Callable[..., Any], *arguments: int) -> i
     thread = threading.Thread(target=run, name="pinproto-lock")
     try:
         thread.start()
-    except RuntimeError:  # the interpreter is shutting down
-        return _DURING_CAPTURE[0]
+    except RuntimeError:
+        return _SHUTTING_DOWN
     thread.join()
     return codes[0] if codes else -1

@@ -16,6 +16,7 @@ from .package import NewSlot, Package
 # Each new slot is a descriptor in flight. A batch that needs more copies the rest, and the pool
 # catches up over the next batches.
 _MOST_NEW_SLOTS = 64
+_KEPT_AT_REST = 4  # batches
 _by_size = attrgetter("filled")
 
 
@@ -93,6 +94,16 @@ class SlotPool:
         news = self._dropped, self._new
         self._dropped, self._new = [], {}
         return news
+
+    def rest(self) -> None:
+        """No batch has been asked for in a while, so free what the last few did not need."""
+        if not self._sizing.fills_at_once:  # the GPU would go on reading the old pages
+            self._collect()
+            for slot in self._free:
+                if slot.filled and self._batches - slot.last_used >= _KEPT_AT_REST:
+                    slot.map.discard_from(0)
+                    slot.filled = 0
+            self._free.sort(key=_by_size)
 
     def start_over(self, undelivered: Package) -> None:
         """A package was lost with its news, so the main process may lack a slot. Drop them all."""

@@ -47,6 +47,9 @@ class Writer:
         self._pool.start()
         self._allocated = {}
 
+    def rest(self) -> None:
+        self._pool.rest()
+
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """An uninitialized tensor. A large one is in a slot, so that `write` need not copy it."""
         numel = math.prod(shape)
