@@ -22,6 +22,7 @@ from .._pipeline.sources import samples_afresh
 from .._pipeline.stages import Pin, PinMemoryMap
 from .._transport.shared_collate import SharedCollate, unwrapped
 from ..fields import Fields
+from .announcing import ListeningIterator, listen
 from .delivery import Delivery, Moving, Uploading
 from .dispatch import Dispatcher
 from .engine import Engine
@@ -116,6 +117,8 @@ class DataLoader(data.DataLoader[T_co]):
             prefetch_factor=prefetch_factor, persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device, in_order=in_order,
         )  # fmt: skip
+        if self.seed is not None or self._snapshot_every:
+            listen(self, made_sampler=sampler is None)
 
     @property
     def collate_fn(self) -> Callable[[Any], Any]:
@@ -208,7 +211,9 @@ class DataLoader(data.DataLoader[T_co]):
         return self._iterator_over(owner, samplers, new)
 
     def _iterator_over(self, owner: Owner, samplers: Samplers, new: Pass) -> LoaderIterator:
-        return LoaderIterator(owner, samplers.outer)
+        if self.seed is None:
+            return LoaderIterator(owner, samplers.outer)
+        return ListeningIterator(owner, samplers, self, new)
 
     def _seeding(self, samplers: Samplers) -> Seeding | None:
         return None if self.seed is None else Seeding(self.seed, ranks()[0], is_explicit=True)

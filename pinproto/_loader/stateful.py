@@ -19,7 +19,7 @@ from .._ops.options import Skip
 from .._pipeline.destination import check_count
 from .._pipeline.stages import PinMemoryMap
 from ..fields import Fields
-from .announcing import ListeningIterator, listen
+from .announcing import ListeningIterator
 from .iterator import LoaderIterator, Owner
 from .loader import DataLoader, ranks
 from .messages import Progress
@@ -97,7 +97,6 @@ class StatefulDataLoader(DataLoader[T_co]):
             pin_memory_device=pin_memory_device, in_order=in_order, device=device, seed=seed,
             fields=fields, dtype=dtype, skip=skip, pin_memory_map=pin_memory_map,
         )  # fmt: skip
-        listen(self, made_sampler=sampler is None)
 
     def state_dict(self) -> dict[str, Any]:
         """The state just after the last batch that was delivered.

@@ -83,6 +83,17 @@ def test_our_options_stay_in_force():
         assert first["x"].cpu().equal(second["x"].cpu())
 
 
+def test_with_a_seed_set_epoch_chooses_the_epoch_and_a_break_does_not_repeat_it():
+    def make():
+        return prepare(accelerator, pinproto.DataLoader(range(32), 16, shuffle=True, seed=0))
+
+    accelerator = accelerate.Accelerator(cpu=True)
+    loader, resumed = make(), make()
+    first, second = (next(iter(loader)) for _ in range(2))
+    resumed.set_epoch(1)
+    assert not first.equal(second) and next(iter(resumed)).equal(second)
+
+
 def test_with_a_seed_the_ranks_share_out_one_order(monkeypatch):
     class Shuffled(data.Sampler):
         def __iter__(self):

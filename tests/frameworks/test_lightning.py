@@ -191,6 +191,15 @@ def test_a_run_that_max_steps_stopped_goes_on_with_the_rest_of_its_epoch(make, t
     assert [batch for _, batch in seen] == [batch for _, batch in whole]
 
 
+@pytest.mark.parametrize("reload", [0, 1])
+def test_a_seeded_loader_with_no_state_follows_lightnings_epoch(assert_resumes, reload):
+    assert_resumes(
+        lambda: pinproto.DataLoader(Generated(8, noisy), 2, shuffle=True, seed=1),
+        at=["end"],
+        reload_dataloaders_every_n_epochs=reload,
+    )
+
+
 def test_a_resume_of_a_stream_with_a_length(assert_resumes):
     assert_resumes(lambda: StatefulDataLoader(SizedStream(), 2))
 
