@@ -1,6 +1,7 @@
 """An epoch is whole or raises, and the error says which sample."""
 
 import ctypes
+import dataclasses
 import itertools
 import multiprocessing
 import os
@@ -22,6 +23,11 @@ class Particular(Exception):
     def __init__(self, path, *, code):
         super().__init__(f"cannot read {path}")
         self.code, self.lock = code, threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    path: str
 
 
 def failing_at_5(error):
@@ -230,3 +236,11 @@ def test_another_thread_may_close_an_iterator(device):
     got = [int(batch) for batch in batches]
     assert got == list(range(len(got)))
     assert eventually(lambda: not any(worker.is_alive() for worker in batches._workers))
+
+
+def test_a_frozen_exception_keeps_its_type():
+    try:
+        list(pinproto.DataLoader(failing_at_5(Frozen("a.jpg")), num_workers=1))
+    except Frozen as error:
+        caught = error.path, error.__notes__[0]
+    assert caught == ("a.jpg", "while reading sample 5")

@@ -7,6 +7,7 @@ import os
 import random
 import signal
 import sys
+import time
 import warnings
 
 import numpy as np
@@ -18,6 +19,8 @@ import pinproto
 
 from .seeded import ORDERS, Noisy, NoisyStream, draws, noisy_collate
 from .support import GPU, Generated, eventually, is_numbered, numbered, run
+
+LEVEL = multiprocessing.RawArray("i", 1)
 
 
 def loader(order="shuffled", seed=7, dataset=None, **options):
@@ -123,20 +126,30 @@ def test_the_next_epoch_starts_before_it_is_asked_for_and_is_not_made_twice():
         assert dataset.count() <= 4 * (epoch + 1)
 
 
-@pytest.mark.parametrize("kind", ["tensor", "value", "raw value"])
-def test_a_dataset_that_the_user_can_change_in_the_workers_is_not_started_early(kind):
+@pytest.mark.parametrize("kind", ["tensor", "its array", "value", "raw value", "memmap", "global"])
+def test_a_dataset_that_the_user_can_change_in_the_workers_is_not_started_early(kind, tmp_path):
     class Curriculum(Noisy):
         def __getitem__(self, index):
             return int(self.level[0])
 
-    dataset, makers = Curriculum(4), {"value": multiprocessing.Array}
-    dataset.level = makers.get(kind, multiprocessing.RawArray)("i", 1)
-    if kind == "tensor":
-        dataset.level = torch.zeros(1).share_memory_()
+    class FromGlobal(Noisy):
+        def __getitem__(self, index):
+            return LEVEL[0]
+
+    dataset = FromGlobal(4) if kind == "global" else Curriculum(4)
+    shared = {
+        "tensor": torch.zeros(1).share_memory_(),
+        "its array": torch.zeros(1).share_memory_().numpy(),
+        "value": multiprocessing.Array("i", 1),
+        "raw value": multiprocessing.RawArray("i", 1),
+        "memmap": np.memmap(tmp_path / "level", mode="w+", shape=1),
+    }
+    dataset.level = shared.get(kind)
     made = pinproto.DataLoader(dataset, None, seed=0, num_workers=2, persistent_workers=True)
     for level in range(5):
-        dataset.level[0] = level
+        shared.get(kind, LEVEL)[0] = level
         assert list(made) == [level] * 4
+        time.sleep(0.02)  # in which an early start would read
 
 
 @pytest.mark.parametrize("seed", [None, 0])
@@ -264,3 +277,89 @@ def test_a_seed_or_epoch_must_be_an_integer():
         loader(seed=0.5)
     with pytest.raises(TypeError, match="epoch must be an integer"):
         loader().set_epoch("1")
+
+
+@pytest.mark.parametrize("order", ["distributed", "own sampler"])
+def test_after_a_peek_the_samplers_set_epoch_still_counts_from_0(order):
+    expected, made = epochs(loader(order)), loader(order)
+    next(iter(made))
+    for epoch in range(3):
+        made.sampler.set_epoch(epoch)
+        assert list(made) == expected[epoch]
+
+
+def test_ranks_agree_on_an_order_that_they_may_split_and_on_draws_for_the_same_share(monkeypatch):
+    def on_rank(rank, **options):
+        monkeypatch.setattr("pinproto._loader.loader.ranks", lambda: (rank, 2))
+        return [sample for batch, _ in loader(**options) for sample in batch]
+
+    def indices(rank, **options):
+        return [sample[0] for sample in on_rank(rank, **options)]
+
+    assert indices(0, order="own batch sampler") == indices(1, order="own batch sampler")
+    assert indices(0, order="shuffled") != indices(1, order="shuffled")
+    assert on_rank(0, order="distributed") == on_rank(1, order="distributed")
+
+
+class SharedShuffle(data.IterableDataset):
+    """Its workers must draw alike, or their shares overlap."""
+
+    def __init__(self, seeds_itself):
+        self.seeds_itself = seeds_itself
+
+    def __iter__(self):
+        if self.seeds_itself:
+            random.seed(0)
+        left, worker = list(range(40)), data.get_worker_info()
+        for turn in range(40):
+            index = left.pop(random.randrange(len(left)))
+            if turn % worker.num_workers == worker.id:
+                yield index
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("seeds_itself", [True, False])
+def test_a_streams_workers_may_seed_themselves_alike(seeds_itself, seed):
+    def make():
+        options = {"num_workers": 2, "persistent_workers": True, "seed": seed}
+        options["worker_init_fn"] = None if seeds_itself else lambda _: random.seed(0)
+        return pinproto.StatefulDataLoader(SharedShuffle(seeds_itself), None, **options)
+
+    made, resumed = make(), make()
+    first, batches = list(made), iter(made)
+    second = list(itertools.islice(batches, 15))
+    resumed.load_state_dict(made.state_dict())
+    second += resumed
+    assert sorted(first) == sorted(second) == list(range(40)) and second[15:] == list(batches)
+    assert seeds_itself or first != second
+
+
+def test_a_worker_whose_stream_may_remember_earlier_epochs_is_not_replaced():
+    class Long(data.IterableDataset):
+        def __iter__(self):
+            return iter(range(99))
+
+    made = pinproto.DataLoader(Long(), num_workers=1, persistent_workers=True, seed=0)
+    list(made)
+    (batches := iter(made))._workers[0].kill()
+    with pytest.raises(RuntimeError, match="may remember earlier epochs"):
+        list(batches)
+
+
+def test_set_epoch_reaches_the_dataset_in_persistent_workers():
+    class Told(Noisy):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __getitem__(self, index):
+            return self.epoch
+
+    made = pinproto.DataLoader(Told(2), None, num_workers=2, persistent_workers=True, seed=0)
+    assert [made.set_epoch(epoch) or list(made) for epoch in range(3)] == [[0, 0], [1, 1], [2, 2]]
+
+
+def test_sums_are_rounded_alike_with_and_without_workers():
+    dataset = Generated(4, lambda _: torch.rand(300_000).sum())
+    threads, alone = torch.get_num_threads(), list(pinproto.DataLoader(dataset, seed=0))
+    assert alone == list(pinproto.DataLoader(dataset, seed=0, num_workers=1))
+    assert threads == torch.get_num_threads()

@@ -14,7 +14,7 @@ from torch.utils import data
 import pinproto
 from pinproto import StatefulDataLoader
 
-from .seeded import ORDERS, Noisy, NoisyStream, noisy_collate
+from .seeded import ORDERS, Noisy, NoisyStream, draws, noisy_collate
 from .support import GPU, ROOT, Generated
 
 
@@ -304,3 +304,27 @@ def test_a_streams_state_stays_small_after_one_worker_has_ended():
 
     assert len(list(itertools.islice(loader := StatefulDataLoader(Uneven(), num_workers=2), 900)))
     assert len(json.dumps(loader.state_dict())) < 800
+
+
+class NoisyAndResuming(ResumingStream):
+    def __iter__(self):
+        return ((index, *draws()) for index in super().__iter__())
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(("dataset", "seed"), [(NoisyAndResuming, 0), (NoisyStream, None)])
+def test_a_streams_draws_and_its_collate_functions_go_on_too(dataset, seed, workers):
+    options = {"num_workers": workers, "collate_fn": noisy_collate, "snapshot_every_n_steps": 2}
+    assert_resumes_everywhere(
+        lambda: StatefulDataLoader(dataset(), 2, seed=seed, **options), 2, step=1 + 2 * workers
+    )
+
+
+def test_the_state_before_the_first_batch_rewinds_a_dataset_that_is_its_own_iterator():
+    class Own(Cursor, data.IterableDataset):
+        pass
+
+    batches = iter(loader := StatefulDataLoader(Own(), None))
+    state, expected = loader.state_dict(), list(batches)
+    loader.load_state_dict(state)
+    assert list(loader) == expected and len(expected) == 9

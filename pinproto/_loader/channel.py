@@ -101,7 +101,7 @@ class Channel:
     def __init__(self, end: socket.socket) -> None:
         self.socket = end
         end.setblocking(True)  # whatever `setdefaulttimeout` says
-        self.frames: deque[tuple[bytes, list[int]]] = deque()
+        self.frames: deque[tuple[bytearray, list[int]]] = deque()
         self._buffer = bytearray()
         self._descriptors: list[int] = []
         self._lane: Lane | None = None
@@ -145,8 +145,9 @@ class Channel:
             if len(buffer) < (end := _HEADER.size + max(size, 0)):
                 break
             if size >= 0:
-                self.frames.append((buffer[_HEADER.size : end], self._descriptors[:count]))  # type: ignore[arg-type]
-                del self._descriptors[:count]
+                # In this order, an interrupt cannot leave a descriptor to be closed twice.
+                own, self._descriptors = self._descriptors[:count], self._descriptors[count:]
+                self.frames.append((buffer[_HEADER.size : end], own))
             del buffer[:end]
         return bool(data)
 

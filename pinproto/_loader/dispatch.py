@@ -16,6 +16,7 @@ from .position import Request
 from .reading import brief
 from .recorder import Recorder
 from .scheduler import MOST_BYTES, Policy, Scheduler, Ticket
+from .streams import is_hub_stream
 
 BatchTicket: TypeAlias = Ticket[Request, Answer]
 
@@ -34,13 +35,17 @@ class Dispatcher:
         self.scheduler: Scheduler[Request, Answer] = Scheduler(policy)
         self._starts_early = starts_early
         self._guess: Order | None = None
-        self._has_guessed = False
+        self._has_guessed, self._passes = False, 0
+        self._dataset_epoch: int | None = None
         self._progress: list[Progress] = []  # of each worker's stream, as of its last answer
         self._silent_deaths = [0] * job.workers
         self._pass: Pass
 
     def begin(self, new: Pass) -> None:
         self._pass, self._guess, self._has_guessed = new, None, False
+        self._passes += 1
+        if new.dataset_epoch is not None:
+            self._dataset_epoch = new.dataset_epoch
         position, workers = new.position, self._job.workers
         self.scheduler.new_pass(0 if position is None or not new.resumes else position.turn)
         self._progress = list(position.workers) if position else [Progress()] * workers
@@ -110,6 +115,12 @@ class Dispatcher:
             last_words = "\n" + text if (text := dead.last_words(0)) else ""
             if self._job.seeding is None or not self._job.seeding.is_explicit:
                 raise WorkerDied(f"{news} With seed=, the loader would replace it.{last_words}")
+            if self._took_its_history_along(dead):
+                raise WorkerDied(
+                    f"{news} It cannot be replaced, since its copy of the dataset may remember "
+                    "earlier epochs. Use a StatefulDataLoader and a dataset with state_dict, or "
+                    f"workers that are not persistent.{last_words}"
+                )
             if queue and queue[0].is_wanted and dead.activity[0] != IDLE:
                 queue[0].work.deaths += 1
                 if queue[0].work.deaths > 1:
@@ -138,6 +149,11 @@ class Dispatcher:
             return f"while reading sample {brief(list(indices)[offset])}"
         return f"while {verb} sample{'s' * self._job.batches} {brief(indices)}"
 
+    def _took_its_history_along(self, dead: Worker) -> bool:
+        job, progress = self._job, self._progress[dead.id]
+        is_known = progress.snapshot or len(progress.reads) > 1 or is_hub_stream(job.dataset)
+        return job.is_iterable and self._passes > 1 and not is_known
+
     def _weight(self, answer: Answer) -> int:
         """The bytes that this batch counts for in the window's bound."""
         parcel = answer.content if type(answer.content) is Parcel else None
@@ -158,7 +174,9 @@ class Dispatcher:
 
     def _tell_to_begin(self, worker: Worker, resumes: bool) -> None:
         progress = self._progress[worker.id] if resumes else None
-        begin = Begin(self._pass.epoch, self._pass.shared_seed, progress)
+        # A replacement may start from the copy that the first workers had.
+        dataset_epoch = self._dataset_epoch if resumes else self._pass.dataset_epoch
+        begin = Begin(self._pass.epoch, self._pass.shared_seed, progress, dataset_epoch)
         worker.channel.post(Message(begin, is_plain=True))
 
 

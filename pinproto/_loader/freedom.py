@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import islice
+import ctypes
+import mmap
 from multiprocessing import managers, shared_memory, sharedctypes
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils import data
 
-from .._tree.search import NEVER_DATA, SCALARS, contents
+from .._compat.tensors import is_wrapper_subclass
 from .messages import Job, Stateful
+from .reach import reachable
 from .samplers import Samplers
 from .scheduler import Policy
 
-_SHARED = managers.BaseProxy, sharedctypes.SynchronizedBase, shared_memory.SharedMemory
-_SEARCHED_OBJECTS, _SEARCHED_PARTS = 256, 32
+_SHARED = (
+    *(managers.BaseProxy, sharedctypes.SynchronizedBase, shared_memory.SharedMemory, mmap.mmap),
+    ctypes.Array.__base__ or ctypes.Array,  # of every ctypes value
+)
 
 
 class DefaultFactor(int):
@@ -40,31 +44,20 @@ def policy_for(loader: data.DataLoader[Any], job: Job, samplers: Samplers) -> Po
     return Policy(job.workers, factor, loader.in_order, is_pure, may_deepen)
 
 
-def may_start_early(loader: data.DataLoader[Any], policy: Policy) -> bool:
+def may_start_early(loader: data.DataLoader[Any], job: Job, policy: Policy) -> bool:
     """Whether the next epoch's batches may be made before the user has begun it."""
     return (
         loader.persistent_workers
         and policy.any_worker
         and policy.may_deepen
-        and not any(
-            map(_can_change_in_workers, _parts([loader.dataset, vars(loader)["collate_fn"]]))
-        )
+        and not any(map(_can_change_in_workers, reachable([job.dataset, job.collate_fn])))
     )
 
 
-def _can_change_in_workers(part: object) -> bool:
+def _can_change_in_workers(part: Any) -> bool:
     """Whether the user could change it between epochs, and a running worker would see that."""
     cls = type(part)
-    if issubclass(cls, Tensor):
-        return part.is_shared()  # type: ignore[attr-defined,no-any-return]
-    return issubclass(cls, _SHARED) or hasattr(cls, "set_epoch") or hasattr(cls, "_b_base_")
-
-
-def _parts(roots: list[object]) -> Iterator[object]:
-    """The objects near `roots`. A dataset may hold millions, so the search is bounded."""
-    found = list(roots)
-    for obj in islice(found, _SEARCHED_OBJECTS):
-        yield obj
-        if not issubclass(type(obj), (*NEVER_DATA, Tensor)):
-            parts = (value for _, _, value in islice(contents(obj), _SEARCHED_PARTS))
-            found += (part for part in parts if type(part) not in SCALARS)
+    if issubclass(cls, Tensor) and part.layout is torch.strided and not is_wrapper_subclass(cls):
+        storage = part.untyped_storage()  # one that torch cannot resize may be a mapped file
+        return bool(storage.is_shared() or not storage.resizable())
+    return issubclass(cls, _SHARED) or hasattr(cls, "set_epoch")

@@ -68,7 +68,8 @@ class DataLoader(data.DataLoader[T_co]):
         [{'id': tensor([0, 1])}, {'id': tensor([2, 3])}]
     """
 
-    _snapshot_every = 0
+    _snapshot_every = 0  # see `Job`; any other number makes the loader keep its position
+    _dataset_epoch: int | None = None
 
     # Lightning rebuilds a loader from this signature, and from attributes of the same names.
     def __init__(
@@ -119,6 +120,10 @@ class DataLoader(data.DataLoader[T_co]):
         )  # fmt: skip
         if self.seed is not None or self._snapshot_every:
             listen(self, made_sampler=sampler is None)
+        if self.seed is not None:
+            self._epochs.watch(
+                Samplers(self.batch_sampler if self.batch_sampler is not None else self.sampler)
+            )
 
     @property
     def collate_fn(self) -> Callable[[Any], Any]:
@@ -158,6 +163,7 @@ class DataLoader(data.DataLoader[T_co]):
         self._epochs.set(whole_number("epoch", epoch), Samplers(index_sampler(self)))
         if (tell_dataset := getattr(self.dataset, "set_epoch", None)) is not None:
             tell_dataset(epoch)
+            self._dataset_epoch = epoch
 
     def stats(self, *, reset: bool = False) -> Stats:
         """Say whether the loop has been waiting for data, and why.
@@ -175,15 +181,15 @@ class DataLoader(data.DataLoader[T_co]):
             >>> loader.stats().batches
             2
         """
-        stats = summarize(self._recorder, self.num_workers)
+        stats = summarize(self._recorder, self.num_workers, self.persistent_workers)
         if reset:
             self._recorder.reset()
         return stats
 
     def _may_read_ahead(self) -> bool:
-        is_stateful = bool(self._snapshot_every)
+        is_seeded = self.seed is not None or bool(self._snapshot_every)
         ends_with_pass = self.num_workers > 0 and not self.persistent_workers
-        return ends_with_pass and not is_stateful and samples_afresh(self)
+        return ends_with_pass and not is_seeded and samples_afresh(self)
 
     def _get_iterator(self) -> Any:
         return self._start_pass(None)  # a subclass may call this, or torch's `__iter__`
@@ -201,7 +207,14 @@ class DataLoader(data.DataLoader[T_co]):
         else:
             new, base_seed = self._seeded_pass(samplers, seeding), 0
         if owner is None:
-            owner = Owner(self._runner(self._job(base_seed, seeding), samplers))
+            saved = new.position.first_epoch if new.position and new.resumes else None
+            first_epoch = saved if saved is not None and self.persistent_workers else new.epoch
+            owner = Owner(self._runner(self._job(base_seed, seeding, first_epoch), samplers))
+        else:
+            new.dataset_epoch = self._dataset_epoch  # the workers have older copies
+        self._dataset_epoch = None
+        if new.position is not None:
+            new.position.first_epoch = owner.runner.job.first_epoch
         try:
             owner.runner.begin(new)
         except BaseException:
@@ -216,7 +229,11 @@ class DataLoader(data.DataLoader[T_co]):
         return ListeningIterator(owner, samplers, self, new)
 
     def _seeding(self, samplers: Samplers) -> Seeding | None:
-        return None if self.seed is None else Seeding(self.seed, ranks()[0], is_explicit=True)
+        if self.seed is None:
+            return None
+        # Ranks that are given the same samples, as in tensor parallelism, must draw alike.
+        rank = ranks()[0] if samplers.rank is None else samplers.rank
+        return Seeding(self.seed, rank, is_explicit=True)
 
     def _pass_as_torch_draws_it(self, samplers: Samplers, is_new: bool) -> tuple[Pass, int]:
         """The pass and the workers' seed, with each draw and `iter` in the order of torch's."""
@@ -229,9 +246,8 @@ class DataLoader(data.DataLoader[T_co]):
             batches = iter(samplers.outer)
             again = self._shared_seed()  # which new workers of torch's never get
             shared_seed = shared_seed if is_new else again
-        return Pass(
-            0, Order(0, batches), shared_seed, None, False, reported_length(self)
-        ), base_seed
+        new = Pass(0, Order(0, batches), shared_seed, None, False, reported_length(self))
+        return new, base_seed
 
     def _shared_seed(self) -> int | None:
         """A seed that a DataPipe has in every worker of every rank."""
@@ -261,7 +277,7 @@ class DataLoader(data.DataLoader[T_co]):
         """Where the new pass starts, and whether that was loaded from a state."""
         return Position(epoch), False
 
-    def _job(self, base_seed: int, seeding: Seeding | None) -> Job:
+    def _job(self, base_seed: int, seeding: Seeding | None, first_epoch: int) -> Job:
         batches = self.batch_sampler is not None
         rank, world_size = ranks()
         return Job(
@@ -275,6 +291,7 @@ class DataLoader(data.DataLoader[T_co]):
             workers=self.num_workers,
             base_seed=base_seed,
             seeding=seeding,
+            first_epoch=first_epoch,
             snapshot_every=self._snapshot_every,
             rank=rank,
             world_size=world_size,
@@ -290,7 +307,9 @@ class DataLoader(data.DataLoader[T_co]):
         policy = policy_for(self, job, samplers)
         context = self.multiprocessing_context or torch.multiprocessing.get_context()
         pool = Pool(context, job, delivery.sizing, may_replace=self.seed is not None)
-        dispatcher = Dispatcher(pool, job, policy, may_start_early(self, policy), self._recorder)
+        dispatcher = Dispatcher(
+            pool, job, policy, may_start_early(self, job, policy), self._recorder
+        )
         persists = self.persistent_workers
         return Engine(dispatcher, job, delivery, self._recorder, self.timeout, persists)
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
-from .seeding import Seeding
+from .seeding import Generators, Seeding
 
 # A worker's shared `activity` is the offset in the batch of the sample being read, or one of these.
 IDLE: Final = -1
@@ -51,6 +51,7 @@ class Job(NamedTuple):
     workers: int
     base_seed: int
     seeding: Seeding | None
+    first_epoch: int  # in which these workers, or those that they take over from, started
     snapshot_every: int  # batches between snapshots of the dataset's state; 0 for none
     rank: int
     world_size: int
@@ -73,9 +74,10 @@ class Progress(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    dataset: Any
-    iterator: Any
-    samples: int
+    dataset: Any = None
+    iterator: Any = None
+    samples: int = 0
+    generators: Generators | None = None  # the global ones that the stream has drawn from
 
 
 class Begin(NamedTuple):
@@ -84,3 +86,4 @@ class Begin(NamedTuple):
     epoch: int
     shared_seed: int | None  # for DataPipes, the same on every worker and rank
     resume: Progress | None
+    dataset_epoch: int | None = None  # for its `set_epoch`

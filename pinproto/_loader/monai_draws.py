@@ -6,23 +6,16 @@ in each worker and in each epoch. Nothing here imports MONAI unless the program 
 
 from __future__ import annotations
 
-import gc
 import sys
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
-from itertools import islice
-from types import FunctionType
 from typing import Any
 
-from torch import Tensor
 from torch.utils import data
 
-from .._tree.search import NEVER_DATA, SCALARS
 from .messages import Job
-
-_FIRST_ITEMS = 64  # of a list or dict, which may be a whole dataset
+from .reach import reachable
 
 
 def random_transforms(job: Job) -> list[Any]:
@@ -31,7 +24,7 @@ def random_transforms(job: Job) -> list[Any]:
         return []
     return [
         part
-        for part in _reachable([job.dataset, job.collate_fn])
+        for part in reachable([job.dataset, job.collate_fn])
         # A stream seeds itself alike in every worker, so that they agree on their shares.
         if issubclass(type(part), module.Randomizable)
         and not isinstance(part, data.IterableDataset)
@@ -58,34 +51,3 @@ def drawing_from_numpy(transforms: Sequence[Any]) -> Iterator[None]:
     finally:
         for transform, generator in zip(transforms, own, strict=True):
             transform.R = generator
-
-
-def _reachable(roots: list[object]) -> Iterator[object]:
-    found = {id(root): root for root in roots}
-    queue = deque(roots)
-    while queue:
-        yield (obj := queue.popleft())
-        for part in _parts(obj):
-            if type(part) not in SCALARS and id(part) not in found:
-                found[id(part)] = part
-                queue.append(part)
-
-
-def _parts(obj: Any) -> Iterable[object]:
-    cls = type(obj)
-    if cls is FunctionType:  # such as `lambda sample: augment(sample)`
-        parts = [obj.__globals__.get(name) for name in obj.__code__.co_names]
-        parts += obj.__defaults__ or ()
-        parts = [part for part in parts if callable(part) and type(part) is not FunctionType]
-        for cell in obj.__closure__ or ():
-            with suppress(ValueError):  # it is empty
-                parts.append(cell.cell_contents)
-        return parts
-    if issubclass(cls, (*NEVER_DATA, Tensor)):
-        return ()
-    if cls not in (list, tuple, dict):
-        return gc.get_referents(obj)[: _FIRST_ITEMS**2]
-    items = obj.values() if cls is dict else obj
-    first = list(islice(items, _FIRST_ITEMS))
-    is_data = not any(callable(item) or issubclass(type(item), data.Dataset) for item in first)
-    return first if is_data else list(items)

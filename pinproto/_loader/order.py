@@ -51,14 +51,11 @@ class SeededOrder(Order):
         self, samplers: Samplers, batches: bool, seeding: Seeding, position: Position, saves: bool
     ) -> None:
         self._samplers, self._has_batches, self._seeding = samplers, batches, seeding
-        self._position, self.has_ended = position, False
-        self._epoch, self._number, self._samples = (
-            position.epoch,
-            position.batches,
-            position.samples,
-        )
-        # Ranks that split one order between them must agree on it.
-        by_rank = seeding.is_explicit and not samplers.shares_out_ranks
+        super().__init__(position.epoch, iter(()))
+        self._position = position
+        self._number, self._samples = position.batches, position.samples
+        # Only a sampler that we know can be seen not to split one order between the ranks.
+        by_rank = samplers.is_predictable and samplers.rank is None
         self._seed = Reseeder(seeding.derive(position.epoch, "order", by_rank=by_rank))
         self._source = samplers.source
         if samplers.is_predictable:

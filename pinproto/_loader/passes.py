@@ -27,6 +27,7 @@ class Pass:
     position: Position | None  # None unless the loader is stateful
     resumes: bool  # whether the datasets must be brought to `position`
     reported_length: int | None  # what an iterable dataset said that its length is
+    dataset_epoch: int | None = None  # what `set_epoch` told it since its workers started
 
 
 class Runner:

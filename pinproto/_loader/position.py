@@ -43,6 +43,7 @@ class Position:
     sampler_is_behind: bool = False  # that state is from the end of the pass before
     generators: list[Tensor] = field(default_factory=list)  # the samplers', at the start
     workers: list[Progress] = field(default_factory=list)
+    first_epoch: int | None = None  # of the workers
     turn: int = 0  # the worker that delivers next
     is_finished: bool = False
 

@@ -17,7 +17,7 @@ from torch.utils.data import IterDataPipe, MapDataPipe, Subset, graph_settings
 from .._compat.loading import is_profiling
 from .messages import COLLATING, NO_TIME, READING, Begin, Job, Progress, Snapshot, Stateful
 from .monai_draws import drawing_from_numpy, random_transforms
-from .seeding import Reseeder
+from .seeding import Reseeder, generators_changed_since, get_generators, set_generators
 from .streams import forget_loaded_state, has_exact_state
 
 EXHAUSTED: Final = object()
@@ -32,17 +32,17 @@ class Reader:
     def __init__(
         self,
         job: Job,
-        worker_id: int,
         collate: Callable[[Any], Any],
         activity: MutableSequence[int],
     ) -> None:
-        self._job, self._worker_id, self._collate = job, worker_id, collate
+        self._job, self._collate = job, collate
         self._dataset, self._activity = job.dataset, activity
         self._epoch: int | None = None
         self._seed_sample: Reseeder | None = None
         self._seed_collate: Reseeder | None = None
         self._is_stateful = has_exact_state(job.dataset)
         self._monai_transforms: list[Any] = []
+        self.has_stateful_iterator = False
         self.timing = NO_TIME
 
     def begin(self, epoch: int, resume: Progress | None) -> None:
@@ -96,15 +96,14 @@ class Reader:
         raise NotImplementedError
 
     def _enter(self, epoch: int) -> None:
-        self._epoch, job = epoch, self._job
-        if (seeding := job.seeding) and seeds_each_sample(job):
-            self._monai_transforms = random_transforms(job)
-            stream = self._worker_id if job.is_iterable else 0
-            self._seed_sample = Reseeder(seeding.derive(epoch, f"samples {stream}"))
-            self._seed_collate = Reseeder(seeding.derive(epoch, f"collate {stream}"))
+        self._epoch = epoch
+        if self._job.seeding is not None:
+            self._monai_transforms = random_transforms(self._job)
 
 
 class MapReader(Reader):
+    """With a seed, it seeds the global generators anew for each sample and each collation."""
+
     def begin(self, epoch: int, resume: Progress | None) -> None:
         self._reads_batches = _reads_batches(self._dataset)
         if resume is not None and resume.snapshot is not None:
@@ -113,7 +112,7 @@ class MapReader(Reader):
     def snapshot(self) -> bytes | None:
         if not (self._is_stateful and self._job.snapshot_every):
             return None
-        return pickle.dumps(tuple(Snapshot(self._dataset.state_dict(), None, 0)))
+        return pickle.dumps(tuple(Snapshot(self._dataset.state_dict())))
 
     def _samples(self, position: int, indices: Any, times: list[float]) -> tuple[Any, int, int]:
         dataset, activity, seed = self._dataset, self._activity, self._seed_sample
@@ -142,8 +141,20 @@ class MapReader(Reader):
     def _name_batch(self, position: int, indices: Any) -> str:
         return f"sample{'s' * self._job.batches} {brief(indices)}"
 
+    def _enter(self, epoch: int) -> None:
+        super()._enter(epoch)
+        if (seeding := self._job.seeding) is not None:
+            self._seed_sample = Reseeder(seeding.derive(epoch, "samples"))
+            self._seed_collate = Reseeder(seeding.derive(epoch, "collate"))
+
 
 class StreamReader(Reader):
+    """The caller seeds the generators once, before `begin`.
+
+    Seeding them for each sample would break a stream that seeds them alike in every worker, so
+    that the workers agree on their shares.
+    """
+
     _iterator: Iterator[Any] = iter(())
     _position = _reads = 0
     _has_ended = False
@@ -151,10 +162,12 @@ class StreamReader(Reader):
     def begin(self, epoch: int, resume: Progress | None) -> None:
         self._enter(epoch)
         resume = resume or Progress()
+        self._at_start = get_generators() if self._job.seeding else {}
         self._open(resume.snapshot)
         *earlier_passes, reads = resume.reads
         for count in earlier_passes:
             self._skip(count)
+            set_generators(self._at_start)
             self._open(None)
         if (found := self._skip(reads)) < reads:
             raise ValueError(
@@ -168,41 +181,42 @@ class StreamReader(Reader):
         if not every or self._reads % every or self._has_ended:
             return None
         own = dataset.state_dict() if self._is_stateful and dataset is not iterator else None
-        iterators = iterator.state_dict() if self._has_stateful_iterator else None  # type: ignore[attr-defined]
+        iterators = iterator.state_dict() if self.has_stateful_iterator else None  # type: ignore[attr-defined]
         if own is None and iterators is None:
             return None
-        return pickle.dumps(tuple(Snapshot(own, iterators, self._position)))
+        # Without a seed they start afresh, as in torchdata, whose streams may count on that.
+        is_exact = self._job.seeding is not None and self._job.seeding.is_explicit
+        generators = generators_changed_since(self._at_start) if is_exact else None
+        return pickle.dumps(tuple(Snapshot(own, iterators, self._position, generators or None)))
 
     def _open(self, snapshot: bytes | None) -> None:
-        saved = Snapshot(*pickle.loads(snapshot)) if snapshot else Snapshot(None, None, 0)
-        if self._seed_sample is not None:
-            self._seed_sample(-1)
+        saved = Snapshot(*pickle.loads(snapshot)) if snapshot else Snapshot()
         if saved.dataset is not None:
             self._dataset.load_state_dict(saved.dataset)
         elif self._job.snapshot_every:
             forget_loaded_state(self._dataset)
         iterator = self._iterator = iter(self._dataset)
-        self._has_stateful_iterator = isinstance(iterator, Stateful)
+        self.has_stateful_iterator = isinstance(iterator, Stateful)
         if saved.iterator is not None:
             iterator.load_state_dict(saved.iterator)
+        set_generators(saved.generators or {})
         self._position, self._reads, self._has_ended = saved.samples, 0, False
 
     def _skip(self, reads: int) -> int:
         for done in range(reads):
             # An error was raised the first time.
             with suppress(Exception), drawing_from_numpy(self._monai_transforms):
-                if self._samples(0, None, [])[0] is EXHAUSTED:
+                if (samples := self._samples(0, None, [])[0]) is EXHAUSTED:
                     return done
+                self._job.collate_fn(samples)  # its draws are among the stream's
         return reads
 
     def _samples(self, position: int, indices: Any, times: list[float]) -> tuple[Any, int, int]:
-        job, seed, first, samples = self._job, self._seed_sample, self._position, []
+        job, first, samples = self._job, self._position, []
         wanted = job.batch_size or 1
         self._reads += 1
         for position in range(first, first if self._has_ended else first + wanted):
             self._activity[0], self._position = position, position + 1
-            if seed is not None:
-                seed(position)
             try:
                 samples.append(next(self._iterator))
             except StopIteration:
@@ -221,12 +235,6 @@ class StreamReader(Reader):
 
 def reader_class(job: Job) -> type[Reader]:
     return StreamReader if job.is_iterable else MapReader
-
-
-def seeds_each_sample(job: Job) -> bool:
-    # A stream's workers may seed themselves alike, to agree on their shares.
-    seeding = job.seeding
-    return seeding is not None and (seeding.is_explicit or not (job.is_iterable and job.workers))
 
 
 def seed_datapipe(job: Job, begin: Begin) -> None:
@@ -255,5 +263,5 @@ def _noted(error: Exception, note: str) -> Exception:
     if isinstance(error, StopIteration):  # it would pass for the end of the epoch
         cause, error = error, RuntimeError("the dataset or collate_fn raised StopIteration")
         error.__cause__ = cause
-    error.add_note(note)
+    vars(error).setdefault("__notes__", []).append(note)  # `add_note` fails on a frozen class
     return error

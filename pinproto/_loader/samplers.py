@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import operator
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils import data
+
+from .messages import Stateful
 
 # These draw everything when a pass starts, and keep nothing from one pass to the next.
 _PREDICTABLE = frozenset(
@@ -93,9 +95,10 @@ class Samplers:
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 
     @property
-    def shares_out_ranks(self) -> bool:
-        shard = getattr(sys.modules.get("accelerate.data_loader"), "BatchSamplerShard", ())
-        return any(isinstance(each, (data.DistributedSampler, shard)) for each in self.chain)
+    def rank(self) -> int | None:
+        """Which share of the samples a `DistributedSampler` takes."""
+        shares = (each for each in self.chain if isinstance(each, data.DistributedSampler))
+        return next((getattr(each, "rank", None) for each in shares), None)
 
     def stand_in(self, epoch: int | None) -> Any:
         """A copy of a predictable source, which draws from the global generator."""
@@ -107,6 +110,10 @@ class Samplers:
         if epoch is not None:
             twin.set_epoch(epoch)
         return twin
+
+
+class _Untold(int):
+    """An epoch that the user did not set, so that their own call shows even with this number."""
 
 
 class Epochs:
@@ -124,6 +131,13 @@ class Epochs:
         self.holds_first_batch = False
         self.trainer_reads_ahead: bool | None = None
 
+    def watch(self, samplers: Samplers) -> None:
+        if samplers.epoch == 0 and not any(isinstance(each, Stateful) for each in samplers.chain):
+            for each in samplers.with_epochs:
+                if isinstance(inspect.getattr_static(each, "epoch", None), int):
+                    each.epoch = _Untold(0)
+            self._last_seen = samplers.epoch
+
     def announce(self, epoch: int) -> None:
         if epoch != self._latest:  # accelerate repeats the number after a `break`
             self._announced = self._latest = epoch
@@ -138,7 +152,7 @@ class Epochs:
         """The epoch that a sampler was told since the latest pass began."""
         # Any other sampler may count its epochs by itself.
         if self._announced is None and samplers.is_predictable:
-            return None if (epoch := samplers.epoch) == self._last_seen else epoch
+            return samplers.epoch if self._has_changed(samplers) else None
         return self._announced
 
     def confirm(self, told: int, epoch: int, samplers: Samplers) -> None:
@@ -161,8 +175,7 @@ class Epochs:
 
     def notice(self, samplers: Samplers) -> None:
         """Follow a call to the sampler's own `set_epoch`."""
-        epoch = samplers.epoch
-        has_changed = epoch is not None and epoch != self._last_seen
+        epoch, has_changed = samplers.epoch, self._has_changed(samplers)
         if self._announced is not None and (epoch == self._announced or not has_changed):
             self.upcoming = self._announced + self._offset
             self.user_sets_sampler, self._last_seen = has_changed and epoch == self.upcoming, epoch
@@ -185,6 +198,13 @@ class Epochs:
             sampler_epoch = epoch
             # A predictable one has a stand-in. Left alone, it shows each call of the user's.
             if not samplers.is_predictable:
-                samplers.set_epoch(epoch)
+                is_watched = type(self._last_seen) is _Untold
+                samplers.set_epoch(_Untold(epoch) if is_watched else epoch)
                 self._last_seen = samplers.epoch
         return epoch, sampler_epoch
+
+    def _has_changed(self, samplers: Samplers) -> bool:
+        epoch, last = samplers.epoch, self._last_seen
+        return epoch is not None and (
+            epoch != last or (type(last) is _Untold and type(epoch) is not _Untold)
+        )

@@ -9,27 +9,28 @@ from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from .._compat.loading import numpy_seed
 from .._pipeline.draws import note_draw
 
+# States of the global generators, by the name of their library.
+Generators: TypeAlias = dict[str, Any]
+
 _32_BITS = (1 << 32) - 1
 
 
 class Seeding(NamedTuple):
     seed: int
-    rank: int
+    rank: int  # 0 for a drawn seed, which differs between ranks if their generators do
     # A stateful loader that was given no seed draws one. It then promises exact resumes, but does
     # not take the freedom in scheduling that the user grants with a seed.
     is_explicit: bool
 
     def derive(self, epoch: int, purpose: str, *, by_rank: bool = True) -> int:
-        """A 127-bit number that has nothing in common with any other."""
-        text = f"{self.seed} {epoch} {self.rank if by_rank else 0} {purpose}"
-        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=16).digest()) >> 1
+        return _hash(f"{self.seed} {epoch} {self.rank if by_rank else 0} {purpose}")
 
     def base_seed(self, epoch: int) -> int:
         """What the workers' own seeds count up from, as in torch."""
@@ -46,13 +47,13 @@ class Reseeder:
     def __init__(self, key: int) -> None:
         self._start, self._step, self._shift = key, (key >> 32 & _32_BITS) | 1, key >> 64 | 1
         self._seed_torch = torch.default_generator.manual_seed  # `torch.manual_seed` seeds CUDA too
-        self._seed_numpy = _numpy_random().seed if _numpy_random() else int
+        self._numpy = _numpy_random()
 
     def __call__(self, position: int) -> None:
         number = self._start + position * self._step
         self._seed_torch(number & _32_BITS)
-        # The same algorithm as torch's, so the same seed would give the same numbers.
-        self._seed_numpy((number + self._shift) & _32_BITS)
+        if self._numpy:  # it has torch's algorithm, so the same seed would give the same numbers
+            self._numpy.seed((number + self._shift) & _32_BITS)
         random.seed(number)
 
 
@@ -64,27 +65,62 @@ def seed_worker(base_seed: int, worker_id: int) -> None:
         numpy.seed(numpy_seed(base_seed, worker_id))
 
 
+def get_generators() -> Generators:
+    states: Generators = {"torch": torch.default_generator.get_state(), "python": random.getstate()}
+    if numpy := _numpy_random():
+        states["numpy"] = numpy.get_state(legacy=False)
+        inner = states["numpy"]["state"]  # NumPy reads a list twenty times as fast as an array
+        inner.update({name: part.tolist() for name, part in inner.items() if name == "key"})
+    return states
+
+
+def set_generators(states: Generators) -> None:
+    if "torch" in states:
+        torch.default_generator.set_state(states["torch"].cpu())
+    if "python" in states:
+        version, words, gaussian = states["python"]
+        random.setstate((version, tuple(words), gaussian))
+    if "numpy" in states:
+        _numpy_random().set_state(states["numpy"])
+
+
+def generators_changed_since(before: Generators) -> Generators:
+    return {
+        name: state
+        for name, state in get_generators().items()
+        if not (state.equal(before[name]) if name == "torch" else state == before[name])
+    }
+
+
+def vary_by_epoch(states: Generators, epoch: int) -> None:
+    """Seed these generators so that workers in which they agreed still agree."""
+    for name, state in states.items():
+        with keeping_generators():
+            Reseeder(_hash(f"{epoch} {state.tolist() if name == 'torch' else state}"))(0)
+            varied = get_generators()[name]
+        set_generators({name: varied})
+
+
 @contextmanager
 def keeping_generators() -> Iterator[None]:
     """Leave the caller's global generators as they were."""
     note_draw()
-    numpy, generator = _numpy_random(), torch.default_generator
-    states = generator.get_state(), random.getstate(), numpy and numpy.get_state(legacy=False)
+    states = get_generators()
     try:
         yield
     finally:
-        generator.set_state(states[0])
-        random.setstate(states[1])
-        if numpy:
-            if "key" in (inner := states[2]["state"]):
-                inner["key"] = inner["key"].tolist()  # NumPy reads a list twenty times as fast
-            numpy.set_state(states[2])
+        set_generators(states)
 
 
 def draw_seed(generator: torch.Generator | None) -> int:
     """The draw that torch's loader makes."""
     device = "cpu" if generator is None else generator.device
     return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+
+
+def _hash(text: str) -> int:
+    """A 127-bit number that has nothing in common with that of any other text."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=16).digest()) >> 1
 
 
 @cache

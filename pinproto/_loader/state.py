@@ -13,7 +13,9 @@ Version 1 is a dict of plain values, tensors, and what the dataset and the sampl
                    `state_is_behind` by a pass, its `generators`, and a `checksum` of the last
                    batch's indices on rank `rank`
     workers        for each copy of the dataset, its `dataset` and `iterator` states, the `samples`
-                   read before those, and the `reads` since, in each pass; empty if none is needed
+                   read and the global `generators` at that point, and the `reads` since, in each
+                   pass; empty if none is needed
+    first_epoch    the epoch in which persistent workers started
     turn           the worker that delivers next
 """
 
@@ -47,7 +49,7 @@ class State(NamedTuple):
 
 
 def encode(state: State) -> dict[str, Any]:
-    position = state.position
+    position, epoch = state.position, state.position.sampler_epoch
     needs_workers = any(progress != Progress() for progress in position.workers)
     return {
         "version": VERSION,
@@ -58,7 +60,7 @@ def encode(state: State) -> dict[str, Any]:
         "samples": position.samples,
         "also": sorted(position.ahead),
         "sampler": {
-            "epoch": position.sampler_epoch,
+            "epoch": None if epoch is None else int(epoch),
             "set_by_user": state.user_sets_sampler,
             "state": position.sampler_state and list(pickle.loads(position.sampler_state)),
             "reads": position.sampler_reads,
@@ -68,6 +70,7 @@ def encode(state: State) -> dict[str, Any]:
             "rank": state.rank,
         },
         "workers": list(map(_encode_progress, position.workers)) if needs_workers else [],
+        "first_epoch": position.first_epoch,
         "turn": position.turn,
     }
 
@@ -96,6 +99,7 @@ def decode(stored: object) -> State:
             sampler_is_behind=sampler["state_is_behind"],
             generators=list(sampler["generators"]),
             workers=list(map(_decode_progress, stored["workers"])),
+            first_epoch=stored["first_epoch"],
             turn=int(stored["turn"]),
         )
         setup = Setup(**stored["setup"])
@@ -105,11 +109,11 @@ def decode(stored: object) -> State:
 
 
 def _encode_progress(progress: Progress) -> dict[str, Any]:
-    saved = pickle.loads(progress.snapshot) if progress.snapshot else (None, None, 0)
+    saved = pickle.loads(progress.snapshot) if progress.snapshot else ()
     return {**Snapshot(*saved)._asdict(), "reads": list(progress.reads)}
 
 
 def _decode_progress(stored: Mapping[str, Any]) -> Progress:
-    saved = Snapshot(stored["dataset"], stored["iterator"], stored["samples"])
+    saved = Snapshot(*(stored[name] for name in Snapshot._fields))
     is_blank = saved.dataset is None and saved.iterator is None
     return Progress(None if is_blank else pickle.dumps(tuple(saved)), tuple(stored["reads"]))

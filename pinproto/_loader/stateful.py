@@ -148,13 +148,14 @@ class StatefulDataLoader(DataLoader[T_co]):
             if not samplers.is_predictable:
                 position.generators = [generator.get_state() for generator in samplers.generators]
         by_user = self._epochs.user_sets_sampler
-        return encode(State(self._setup(samplers), seeding.seed, position, by_user, seeding.rank))
+        return encode(State(self._setup(samplers), seeding.seed, position, by_user, ranks()[0]))
 
     def _following(self, last: Position | None, epoch: int) -> Position:
         """The start of the pass after `last`."""
         position = Position(epoch, workers=self._fresh_workers())
         if last is None:
             return position
+        position.first_epoch = last.first_epoch
         if last.is_finished and last.sampler_state is not None:
             position.sampler_state, position.sampler_is_behind = last.sampler_state, True
         if self._dataset_carries_over():
@@ -207,10 +208,7 @@ class StatefulDataLoader(DataLoader[T_co]):
             # A predictable sampler's generator is not used otherwise, but must still decide.
             generators = samplers.generators if samplers.is_predictable else []
             self._drawn_seed = draw_seed(next(iter(generators), self.generator))
-        is_explicit = self.seed is not None
-        return Seeding(
-            (self.seed if is_explicit else self._drawn_seed) or 0, ranks()[0], is_explicit
-        )
+        return super()._seeding(samplers) or Seeding(self._drawn_seed or 0, 0, is_explicit=False)
 
     def _fresh_workers(self) -> list[Progress]:
         return [Progress()] * max(1, self.num_workers)

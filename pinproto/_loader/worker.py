@@ -18,8 +18,16 @@ from .failures import describe_failure
 from .messages import END, FAILURE, IDLE, NO_TIME, PACKAGE, PLAIN, SENDING, Begin, Job
 from .monai_draws import seed_transforms
 from .process import prepare_process
-from .reading import EXHAUSTED, reader_class, seed_datapipe, seeds_each_sample, shard_datapipe
-from .seeding import seed_worker
+from .reading import EXHAUSTED, reader_class, seed_datapipe, shard_datapipe
+from .seeding import (
+    Generators,
+    generators_changed_since,
+    get_generators,
+    seed_worker,
+    vary_by_epoch,
+)
+
+_IDLE_SECONDS = 2
 
 
 def run(
@@ -35,10 +43,17 @@ def run(
     own_workers.add(os.getpid())
     channel = Channel(end)
     activity = memoryview(shared_activity).cast("B").cast("q")
-    worker = _Worker(worker_id, sizing, activity)
+    worker = _TaskRunner(worker_id, sizing, activity)
     if job is not None:
         worker.accept(job)
-    while channel.frames or channel.read():
+    if sizing is not None:
+        channel.limit_waits(_IDLE_SECONDS)
+    while True:
+        try:
+            if not (channel.frames or channel.read()):
+                return
+        except BlockingIOError:
+            worker.rest()
         if channel.frames and (answer := worker.handle(channel)) is not None:
             try:
                 channel.send(answer)
@@ -48,12 +63,13 @@ def run(
             activity[0] = IDLE
 
 
-class _Worker:
+class _TaskRunner:
     def __init__(self, worker_id: int, sizing: Sizing | None, activity: Any) -> None:
         self._id, self._activity = worker_id, activity
         self._writer = None if sizing is None else Writer(sizing)
         self._has_job = self._has_begun = False
         self._epoch: int | None = None
+        self._seeded_by_user: Generators = {}  # as `worker_init_fn` left them
         # Why this worker cannot do any task, or none of this pass.
         self._start_error: Exception | None = None
         self._pass_error: Exception | None = None
@@ -63,7 +79,11 @@ class _Worker:
         if self._writer is not None:
             collate = collating_into(self._writer, collate)
         self._job, self._has_job = job, True
-        self._reader = reader_class(job)(job, self._id, collate, self._activity)
+        self._reader = reader_class(job)(job, collate, self._activity)
+
+    def rest(self) -> None:
+        if self._writer is not None:
+            self._writer.rest()
 
     def handle(self, channel: Channel) -> Message | None:
         """Act on the next message, and return the answer if it is a task."""
@@ -91,13 +111,15 @@ class _Worker:
             return
         job, self._pass_error = self._job, None
         try:
-            self._enter(begin.epoch)
             seed_datapipe(job, begin)
-            if not self._has_begun:
-                shard_datapipe(job, self._id)
-                if job.worker_init_fn is not None:
-                    job.worker_init_fn(self._id)
+            if is_new := not self._has_begun:
+                self._initialize(job.first_epoch if job.is_iterable else begin.epoch)
                 self._has_begun = True
+            if job.seeding is not None and not (is_new and begin.epoch == self._epoch):
+                self._enter(begin.epoch)
+                vary_by_epoch(self._seeded_by_user, begin.epoch)
+            if begin.dataset_epoch is not None:
+                job.dataset.set_epoch(begin.dataset_epoch)
             self._reader.begin(begin.epoch, begin.resume)
         except Exception as error:
             if self._has_begun:
@@ -106,15 +128,24 @@ class _Worker:
                 self._start_error = error
         self._activity[0] = IDLE
 
-    def _enter(self, epoch: int) -> None:
+    def _initialize(self, epoch: int) -> None:
         job = self._job
-        if job.seeding is not None or self._epoch is None:
-            base_seed = job.base_seed if job.seeding is None else job.seeding.base_seed(epoch)
-            seed_worker(base_seed, self._id)
-            set_worker_info(self._id, job.workers, base_seed + self._id, job.dataset)
-            if not seeds_each_sample(job):
-                seed_transforms(job, base_seed + self._id)
-        self._epoch = epoch
+        worker_seed = self._enter(epoch)
+        if job.seeding is None:
+            seed_transforms(job, worker_seed)
+        shard_datapipe(job, self._id)
+        if job.worker_init_fn is not None:
+            before = get_generators()
+            job.worker_init_fn(self._id)
+            self._seeded_by_user = generators_changed_since(before) if job.is_iterable else {}
+
+    def _enter(self, epoch: int) -> int:
+        """Seed this process for the epoch, and return its seed."""
+        job, self._epoch = self._job, epoch
+        base_seed = job.base_seed if job.seeding is None else job.seeding.base_seed(epoch)
+        seed_worker(base_seed, self._id)
+        set_worker_info(self._id, job.workers, base_seed + self._id, job.dataset)
+        return base_seed + self._id
 
     def _answer(self, epoch: int, position: int, indices: Any) -> Message:
         if epoch != self._epoch:  # the next epoch is starting early
