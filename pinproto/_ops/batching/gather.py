@@ -52,7 +52,7 @@ def all_gather(
         is on the CPU, and the rest is on this rank's GPU.
 
     Raises:
-        RuntimeError: Some rank's batch cannot be pickled.
+        RuntimeError: Some rank's batch cannot be pickled or copied.
         TypeError: As for `concat`.
         ValueError: As for `concat`, or this process is not in the group.
 
@@ -83,6 +83,16 @@ def all_gather(
     return joined
 
 
+def _widened(row: Tensor | None, size: int, device: torch.device) -> Tensor:
+    """Every rank must send the same number of bytes."""
+    if row is not None and len(row) == size:
+        return row.to(device)
+    wide = torch.zeros(size, dtype=torch.uint8, device=device)
+    if row is not None:
+        wide[: len(row)] = row
+    return wide
+
+
 class _Exchange:
     """Which collectives run depends only on the group and on the headers, which all ranks share."""
 
@@ -106,23 +116,23 @@ class _Exchange:
         rows = self._gathered(torch.tensor(own, device=carrier)).tolist()
         headers = [_Header(*row) for row in rows]
 
-        row = torch.zeros(max(h.host_size for h in headers), dtype=torch.uint8, device=CPU)
-        message.host.write(row)
-        on_host = on_device = self._gathered(row.to(carrier)).cpu()
+        row = _widened(message.host_row, max(h.host_size for h in headers), carrier)
+        on_host = on_device = self._gathered(row).cpu()
         if any(header.device_tensors for header in headers):
             device, size = self._accelerator(), max(16, *(h.device_size for h in headers))
             is_direct = self.backends.get(device.type, "gloo") != "gloo"
-            row = torch.zeros(size, dtype=torch.uint8, device=device)
-            message.device.write(row)
-            on_device = self._gathered(row if is_direct else row.cpu()).to(device)
+            row = _widened(message.device_row, size, device if is_direct else CPU)
+            on_device = self._gathered(row).to(device)
         return [
             Reader(host[header.structure_start :][: header.structure_size], host, there).load()
             for header, host, there in zip(headers, on_host, on_device, strict=True)
         ]
 
     def _gathered(self, row: Tensor) -> Tensor:
-        rows = row.new_empty((dist.get_world_size(self.group), len(row)))
-        dist.all_gather(list(rows.unbind()), row, self.group)
+        # Gloo writes from a thread of its own, which is never in inference mode.
+        with torch.inference_mode(False):
+            rows = row.new_empty((dist.get_world_size(self.group), len(row)))
+            dist.all_gather(list(rows.unbind()), row, self.group)
         return rows
 
     def _accelerator(self) -> torch.device:

@@ -44,9 +44,14 @@ class Section:
         self.tensors.append((start, tensor))
         return start
 
-    def write(self, row: Tensor) -> None:
+    def packed(self) -> Tensor | None:
+        """On the device of the first tensor. None if there is no tensor."""
+        if not self.tensors:
+            return None
+        row = torch.zeros(self.size, dtype=torch.uint8, device=self.tensors[0][1].device)
         for start, tensor in self.tensors:
             _view(row, start, tensor.dtype, tensor.shape).copy_(tensor)
+        return row
 
 
 def _view(row: Tensor, start: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
@@ -62,6 +67,8 @@ class Message(pickle.Pickler):
         self.dump(value)
         structure = torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8)
         self.structure_start, self.structure_size = self.host.add(structure), len(structure)
+        # Now, and not between collectives, where a failure would leave the other ranks waiting.
+        self.host_row, self.device_row = self.host.packed(), self.device.packed()
 
     def persistent_id(self, obj: Any) -> Any:
         if type(obj) is torch.device and obj.type not in ("cpu", "meta"):
