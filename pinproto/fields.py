@@ -14,7 +14,7 @@ or attribute at any depth. A tuple is a path from the root, such as `(1, "boxes"
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from numbers import Number
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -74,8 +74,11 @@ class Pad(Policy):
     lengths: str | None = None
     mask: str | None = None
     dim: int | tuple[int, ...] | None = None
+    # 0 and 0.0 are equal, but give different dtypes to a field that is `[]` in every sample.
+    _is_float: bool = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "_is_float", isinstance(self.value, float))
         _expect("Pad's value", self.value, Number, "a number")
         _expect("Pad's multiple", self.multiple, int, "an int")
         _expect("Pad's lengths", self.lengths, str | None, "the name of a field")

@@ -5,6 +5,7 @@ MONAI's collate function is not called: it drops the keys of `meta` that some sa
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from monai.data.meta_tensor import MetaTensor
@@ -29,6 +30,23 @@ def _fields(tensor: Any) -> dict[str, Any]:
         "applied_operations": tensor.applied_operations,
         "attributes": {k: v for k, v in attributes(tensor).items() if k not in _OWN},
     }
+
+
+def _policies(batch: Any) -> dict[Any, Any]:
+    """`meta` was collated, so a list of tuples in it is never one per sample."""
+    return _FIELDS | dict.fromkeys(_first_columns(batch.meta, ("meta",)), ())
+
+
+def _first_columns(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+    if isinstance(value, dict):
+        for key, part in value.items():
+            yield from _first_columns(part, (*path, key))
+    elif (
+        isinstance(value, list) and value and all(isinstance(v, tuple | list | dict) for v in value)
+    ):
+        yield (*path, 0)
+        for position, part in enumerate(value):
+            yield from _first_columns(part, (*path, position))
 
 
 def _rebuilt(like: Any, fields: dict[str, Any], is_batch: bool) -> Any:
@@ -56,11 +74,13 @@ def _size(batch: Any) -> int:
 
 
 def _select(batch: Any, index: int | list[int]) -> Any:
+    policies = _policies(batch)
     if isinstance(index, list):
-        return _rebuilt(batch, select(_fields(batch), index, _FIELDS), is_batch=True)
-    (sample,) = uncollate(select(_fields(batch), slice(index, index + 1), _FIELDS), _FIELDS)
+        return _rebuilt(batch, select(_fields(batch), index, policies), is_batch=True)
+    (sample,) = uncollate(select(_fields(batch), slice(index, index + 1), policies), policies)
     return _rebuilt(batch, sample, is_batch=False)
 
 
 def _concat(batches: list[Any]) -> Any:
-    return _rebuilt(batches[0], concat(list(map(_fields, batches)), _FIELDS), is_batch=True)
+    joined = concat(list(map(_fields, batches)), _policies(batches[0]))
+    return _rebuilt(batches[0], joined, is_batch=True)

@@ -2,8 +2,9 @@ import dataclasses
 import enum
 import pickle
 import types
-from collections import ChainMap
+from collections import ChainMap, UserDict, namedtuple
 from collections.abc import Mapping
+from pathlib import PurePath
 
 import numpy as np
 import pytest
@@ -19,6 +20,13 @@ from pinproto.fields import Flat, Host, Jagged, Pad, PerSample, Shared
 from .support import assert_same
 
 ones, tensor = torch.ones, torch.tensor
+
+
+Point = namedtuple("Point", "x y")
+
+
+class Settings(dict):
+    pass
 
 
 def column(values, policy=None, **fields):
@@ -45,6 +53,19 @@ def column(values, policy=None, **fields):
         [range(2), range(2)],
         list(enum.IntEnum("Kind", "a b")),
         [{}, {}],
+        [{"a": 1}, UserDict(a=2)],
+        [UserDict(a=1), {"a": 2}],
+        [Settings(a=1), {"a": 2}],
+        [Point(1, 2), (3, 4)],
+        [(1, 2), Point(3, 4)],
+        [Point(1, 2), namedtuple("Point", "x y")(3, 4)],
+        [torch.Size([1, 2]), (3, 4)],
+        [[1, 2], np.array([3, 4])],
+        [[1, 2], tensor([3, 4])],
+        [np.ones(2, "f4"), [0.5, 2.0]],
+        ["a", ["b", "c"]],
+        ["a", PurePath("b")],
+        [np.ma.array([1, 2]), np.ma.array([3, 4], mask=False)],
     ],
     ids=repr,
 )
@@ -54,6 +75,33 @@ def test_mixtures_that_torch_takes_without_loss(values):
 
 def test_what_torch_would_round_is_kept():
     assert collate([1, 0.1]).tolist() == [1, 0.1]
+    assert collate([np.ones(1, "f4"), [0.1]]).tolist() == [[1], [0.1]]
+    assert column([[np.float32(1), 0.1]], Pad())["x"].tolist() == [[1, 0.1]]
+
+
+def test_mappings_that_fetch_their_items_from_elsewhere(tmp_path):
+    class Row(Mapping):
+        def __init__(self, table, index):
+            self.table, self.index = table, index
+
+        def __getitem__(self, key):
+            return self.table[key][self.index]
+
+        def __iter__(self):
+            return iter(self.table)
+
+        def __len__(self):
+            return len(self.table)
+
+    table = {"x": np.arange(4).reshape(2, 2)}
+    np.savez(path := tmp_path / "sample.npz", **table)
+    with np.load(path) as first, np.load(path) as second:
+        for samples in [first, second], [Row(table, 0), Row(table, 1)]:
+            assert_same(collate(samples), torch.utils.data.default_collate(samples))
+
+
+def test_the_padding_decides_the_dtype_of_nothing():
+    assert [column([[]], Pad(v))["x"].dtype for v in (0, 0.0)] == [torch.int64, torch.float64]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -286,6 +334,14 @@ ERRORS = [
     (TypeError, "no order", [{1}, {2}], None),
     (TypeError, "sparse", [ones(1).to_sparse()], None),
     (TypeError, "mask", [np.ma.array([1], mask=[True])], None),
+    (TypeError, "masked values in sample 0", [np.ma.array([1], mask=[True])], Pad()),
+    (TypeError, "masked values in sample 1", [ones(1), np.ma.array([1], mask=[True])], None),
+    (TypeError, "no one dtype", [[2**53 + 1, 0.5]], Pad()),
+    (TypeError, "without loss", [[tensor(2**24 + 1), tensor(0.5)]], Flat()),
+    (TypeError, "mixed types", [{"x": 1}, Labelled("a", x=1)], None),
+    (TypeError, "mixed types", [Point(1, 2), namedtuple("Turned", "y x")(1, 2)], None),
+    (ValueError, "missing in sample 0", [UserDict(a=1), {"a": 1, "b": 1}], None),
+    (ValueError, "differs in length", [Point(1, 2), (1, 2, 3)], None),
     (TypeError, r"register\(Hidden\)", [Hidden()], None),
     (TypeError, "Linear", [torch.nn.Linear(1, 1)], None),
     (ValueError, "cycle", [CYCLE], None),

@@ -42,7 +42,7 @@ def batch_of(ids):
         ([], []),
         ([3, -1, 0], [3, 3, 0]),
         (range(2), [0, 1]),
-        (tensor([2], dtype=torch.uint8), [2]),
+        (tensor([2], dtype=torch.int8), [2]),
         (np.array([1, 0]), [1, 0]),
         ([np.int64(1)], [1]),
         ([True, False, False, True], [0, 3]),
@@ -61,6 +61,30 @@ def test_lists_of_plain_values_go_with_their_samples_even_when_every_length_is_t
     assert_same(microbatches(batch_of([0, 0]), 1), [batch_of([0])] * 2)  # no sample has a word
     assert uncollate(batch_of([0, 1]))[1]["metas"] == {"id": 1}
     assert microbatches(batch_of([]), 2) == uncollate(batch_of([])) == []
+
+
+@pytest.mark.parametrize("others", [{}, {"x": ones(2)}], ids=["alone", "square"])
+@pytest.mark.parametrize(
+    "items", [[("a", "b"), ("c", "d")], [{"k": ["a", "b"]}, {"k": ["c", "d"]}]], ids=repr
+)
+def test_a_list_that_reads_either_way_is_refused_with_both_fixes(items, others):
+    batch = others | {"p": items}
+    for operation in uncollate, lambda b: select(b, [0]), lambda b: concat([b, b]):
+        with pytest.raises(ValueError, match=r"'p': PerSample\(\).*\('p', 0\): \(\)"):
+            operation(batch)
+    assert [sample["p"] for sample in uncollate(batch, {"p": PerSample()})] == items
+    columns = {("p", 0): ()}
+    assert_same(collate(uncollate(batch, columns), columns), batch)
+    assert_same(concat(microbatches(batch, 1, columns), columns), batch)
+
+
+def test_columns_of_strings_need_no_policy_where_the_batch_rules_out_the_other_reading():
+    samples = [{"y": i, "captions": [f"a{i}", f"b{i}"]} for i in range(3)]
+    batch = collate(samples)
+    assert uncollate(batch)[2]["captions"] == ["a2", "b2"]
+    assert_same(concat(microbatches(batch, 2)), batch)
+    with pytest.raises(ValueError, match="'pairs': PerSample"):
+        uncollate({"y": ones(3), "pairs": [("a", "b")] * 3})
 
 
 def test_microbatches_are_views():
@@ -127,6 +151,7 @@ ERRORS = [
     ),
     (ValueError, "'x': PerSample", {"x": [ones(1, 4), ones(2, 4)]}, None),
     (ValueError, "no dimensions.*'loss': Shared", {"x": ones(2), "loss": tensor(1.0)}, None),
+    (TypeError, "range, which may have an entry.*Shared", {"x": ones(2), "i": range(2)}, None),
     (TypeError, "sparse", {"x": ones(2).to_sparse()}, None),
     (TypeError, "PackedSequence", {"x": torch.nn.utils.rnn.pack_sequence([ones(2)])}, None),
     (TypeError, "Normal", {"x": torch.distributions.Normal(ones(2), ones(2))}, None),
@@ -159,6 +184,8 @@ def test_bad_arguments():
     for index in 0, [0.5], [[0]], "x", None, ones(2):
         with pytest.raises(TypeError, match="an index must be"):
             select(batch, index)
+    with pytest.raises(TypeError, match="uint8 index as a mask"):
+        select(batch, tensor([1, 0], dtype=torch.uint8))
     with pytest.raises(ValueError, match="at least 1"):
         microbatches(batch, 0)
     with pytest.raises(ValueError, match="which rows are whose"):

@@ -54,6 +54,12 @@ def scenarios(rank):
         all_gather([{}, {"a": torch.ones(1)}, {"b": torch.ones(1)}][rank])
     with pytest.raises(RuntimeError, match=r"rank 1 cannot send its batch.*lock"):
         all_gather([threading.Lock() if rank == 1 else "fine"])
+    with pytest.raises(RuntimeError, match="rank 1 cannot send its batch"):
+        all_gather(torch.empty(1, dtype=torch.uint4) if rank == 1 else torch.ones(1))  # no copy_
+    with pytest.raises(ValueError, match="may have an entry for each sample"):
+        all_gather([("prediction", "reference")] * 3)
+    with torch.inference_mode():
+        assert all_gather(torch.ones(rank)).tolist() == [1] * 3
     if rank == 0:
         with pytest.raises(TypeError, match="fields must be a mapping"):
             all_gather([rank], "wrong")

@@ -231,3 +231,11 @@ def test_batches_keep_their_form_on_the_way_out_of_a_worker():
     assert torch.equal(second["sum"], samples[1]["a"] + samples[1]["b"])
     assert second["scan"].meta["file"] == "2" and torch.equal(second["scan"], samples[1]["scan"])
     assert torch.equal(second["graph"].x, samples[1]["graph"].x)
+
+
+def test_a_meta_tensor_made_from_as_many_files_as_the_batch_has_samples():
+    monai = pytest.importorskip("monai.data")
+    files = [["a1", "a2"], ["b1", "b2"]]
+    batch = collate([monai.MetaTensor(torch.ones(1), meta={"files": names}) for names in files])
+    twice = concat([batch, select(batch, [1, 0])])
+    assert [sample.meta["files"] for sample in uncollate(twice)] == files + files[::-1]

@@ -22,11 +22,12 @@ from ...fields import Fields, Flat, Jagged, Pad, PerSample, Policy, Shared
 from ...protocols import SupportsCollate
 from .dense import Allocator, Assembler, attributes_of, check_dense, from_array
 from .errors import Noun, Path, brief, fix, unfit, where
-from .merge import Column, Merge, Siblings
+from .merge import Column, Merge, Siblings, are_alike
+from .mixtures import is_view, like_the_first
 from .padding import pad_samples
 from .ragged import JaggedMaker, concatenated, holds_plain_items, offsets_of
 from .records import DICT_RECORD, record_of
-from .values import check_opaque, is_array, is_number, numpy
+from .values import check_opaque, check_unmasked, holds_tensors, is_array, is_number, numpy
 from .walk import SHARED_BY_DEFAULT, Slot, hook_of, needs_hook, scope_of, too_deep
 
 T = TypeVar("T")
@@ -161,16 +162,16 @@ class _Collate(Merge):
             any(map(is_number, one_of_each)) and all(map(_is_scalar, column))
         ):
             return self.assembler.numbers(column, types, path)
-        if any(isinstance(value, str | bytes) for value in one_of_each) and all(
-            type(v) in SCALARS or isinstance(v, str | bytes) or is_number(v) for v in one_of_each
-        ):
+        if _is_text(column, one_of_each):
             return column[:]
+        if any(is_array(value) and hasattr(value, "mask") for value in one_of_each):
+            check_unmasked(column, path, self.noun)
         if all(map(is_array, one_of_each)):
-            if any(hasattr(value, "mask") for value in one_of_each):
-                raise needs_hook(cls, "collate", path, "whose mask a tensor would lose")
             return self.assembler.stack_arrays(column, path)
         if len(types) > 1 and all(type(v) in _BARE or is_array(v) for v in one_of_each):
             return self.column([from_array(v).as_subclass(Tensor) for v in column], scope, path)
+        if not are_alike(types) and (alike := like_the_first(column)) is not None:
+            return self.column(alike, scope, path)
         self.check_alike(column, types, path)
         if isinstance(first, Tensor):
             return self._labelled(column, None, scope, path, Siblings({}))
@@ -179,9 +180,24 @@ class _Collate(Merge):
         if isinstance(first, Set):
             raise needs_hook(cls, "collate", path, "whose items have no order to batch them by")
         if (record := record_of(cls)) is not None:
+            if record.is_collection and not record.may_hide_state and is_view(first):
+                return self._views(column, scope, path)
             return self.records(record, column, scope, path)
         check_opaque(column, path)
         return column[:]
+
+    def _views(self, column: Column, scope: Scope, path: Path) -> Any:
+        """As in torch: the class is kept if its constructor takes the items."""
+        cls = type(column[0])
+        items = self.column(
+            list(map(dict if issubclass(cls, Mapping) else list, column)),
+            self.entering(cls, column, scope),
+            path,
+        )
+        try:
+            return cls(items)
+        except TypeError:
+            return items
 
     def with_policy(self, column: Column, slot: Slot, siblings: Siblings) -> Any:
         _, policy, scope, path = slot
@@ -258,6 +274,20 @@ def _table_entry(cls: type) -> Callable[..., Any] | None:
     entry = added_table_entry(cls)
     is_librarys = entry is not None and package_of(entry) == package_of(cls)
     return None if is_librarys and REGISTRY.hooks(cls).collate else entry
+
+
+def _is_text(column: Column, one_of_each: list[Any]) -> bool:
+    """Strings, perhaps among other values. torch lists whatever follows a first string."""
+    if not any(isinstance(value, str | bytes) for value in one_of_each):
+        return False
+    if all(
+        isinstance(v, str | bytes | PurePath) or type(v) in SCALARS or is_number(v)
+        for v in one_of_each
+    ):
+        return True
+    return isinstance(column[0], str | bytes) and not any(
+        holds_tensors(v) or is_array(v) for v in column
+    )
 
 
 def _is_scalar(value: Any) -> bool:

@@ -26,13 +26,13 @@ from .errors import (
     unfit,
     where,
 )
-from .listing import is_per_sample
+from .listing import Doubts, Reading, reading_of
 from .merge import Column, Merge, Siblings
 from .padding import check_value, pad_to
 from .ragged import JaggedMaker, Rows, aligned, lengths_along, offsets_of
 from .records import Record, record_of
 from .spans import flat_dim, flat_spans, is_jagged, jagged_spans
-from .values import check_metadata, check_opaque, holds_tensors, is_array, numpy, sibling
+from .values import check_lone, check_metadata, holds_tensors, is_array, numpy, sibling
 from .walk import SHARED_BY_DEFAULT, Slot, hook_of, needs_hook, scope_of
 
 T = TypeVar("T")
@@ -76,23 +76,40 @@ class Concat(Merge):
         super().__init__(scope, Assembler(Noun(noun, labels)))
         self.batches = batches
         self.sizes: list[int] | None = None
-        self.sized_at: Path = ()
+        self.measured: list[Path] = []
+        self.doubts: Doubts | None = None
         self.jagged = JaggedMaker()
 
     def run(self) -> Any:
         if not self.batches:
             raise ValueError("concat needs at least one batch")
         batch = self.column(self.batches, self.scope, ())
+        if self.doubts is not None:
+            self.doubts.check(self.sizes, self.measured)
         self.finish()
         return batch
 
     def measure(self, sizes: list[int], path: Path) -> None:
+        self.measured.append(path)
         if self.sizes is None:
-            self.sizes, self.sized_at = sizes, path
+            self.sizes = sizes
         elif sizes != self.sizes:
             at = next(i for i, size in enumerate(sizes) if size != self.sizes[i])
-            problem = sizes_differ(path, sizes[at], self.sized_at, self.sizes[at])
+            problem = sizes_differ(path, sizes[at], self.measured[0], self.sizes[at])
             raise ValueError(f"in {self.noun.at(at)}, {problem}")
+
+    def are_per_sample(self, lists: Column, scope: Scope, path: Path) -> bool:
+        """For lists that are not all empty."""
+        if _types_of_items(lists) <= SCALARS:
+            return reading_of(next(filter(None, lists)), scope) is Reading.SAMPLES
+        readings = {reading_of(items, scope) for items in lists if items}
+        if Reading.FIELDS in readings or Reading.EITHER not in readings:
+            return Reading.FIELDS not in readings
+        self.doubts = self.doubts or Doubts()
+        self.doubts.add(path, list(map(len, lists)))
+        if len(set(map(len, lists))) > 1:
+            self.doubts.check(None, ())
+        return False
 
     def column(self, column: Column, scope: Scope, path: Path) -> Any:
         first, types = column[0], set(map(type, column))
@@ -102,13 +119,9 @@ class Concat(Merge):
             if (batch := self.plain_dicts(column, scope, path)) is not None:
                 return batch
         elif types <= {list, tuple}:
-            filled = first or next(filter(None, column), None)
-            if filled is None:
+            if not any(column):
                 return type(first)()
-            if is_per_sample(filled, scope) and (
-                _types_of_items(column) <= SCALARS
-                or all(is_per_sample(items, scope) for items in column if items)
-            ):
+            if self.are_per_sample(column, scope, path):
                 return self.items(column, path)
         elif types <= SCALARS:
             return self.agreed(column, path, "PerSample()")
@@ -133,13 +146,13 @@ class Concat(Merge):
             return first
         record = None if isinstance(first, Set) and not holds_tensors(first) else record_of(cls)
         if record is None:
-            check_opaque(column, path)
+            check_lone(column, path)
             return self.agreed(column, path, "PerSample()")
         if isinstance(first, Set) or (isinstance(first, Tensor) and is_wrapper_subclass(cls)):
             raise needs_hook(cls, "concat", path)
         if record.is_sequence and cls not in (list, tuple):
             lists = [list(sequence) for sequence in column]
-            if any(lists) and all(is_per_sample(items, scope) for items in lists if items):
+            if any(lists) and self.are_per_sample(lists, scope, path):
                 return self.listed(record, column, lists, path)
         return self.records(record, column, scope, path)
 

@@ -19,13 +19,13 @@ from ...fields import Flat, Jagged, Pad, PerSample, Shared
 from .dense import check_dense
 from .divisions import Division, take
 from .errors import Path, no_dimension, not_a_list, sizes_differ, unfit, where
-from .listing import is_per_sample
+from .listing import Doubts, Reading, reading_of
 from .padding import Padded
 from .ragged import JaggedMaker, Rows, offsets_of
 from .records import Record, has_inner_pieces, record_of
 from .spans import flat_spans, is_jagged, jagged_spans
 from .trimming import trimmed
-from .values import check_metadata, check_opaque, holds_tensors, is_array, sibling
+from .values import check_lone, check_metadata, holds_tensors, is_array, sibling
 from .walk import (
     SHARED_BY_DEFAULT,
     Slot,
@@ -48,7 +48,8 @@ class Cutter(Walk):
         self.division = division
         self.batch = batch
         self.size = -1
-        self.sized_at: Path = ()
+        self.measured: list[Path] = []
+        self.doubts: Doubts | None = None
         self.jagged = JaggedMaker()
 
     def run(self, count: int | None = None) -> list[Any]:
@@ -58,19 +59,28 @@ class Cutter(Walk):
                 "nothing in the batch says how many samples it has: it holds no tensor or list "
                 "with an entry for each"
             )
+        if self.doubts is not None:
+            self.doubts.check([self.size], self.measured)
         self.finish()
         return list(islice(results, count or len(self.division.groups)))
 
     def measure(self, size: int, path: Path) -> None:
+        self.measured.append(path)
         if size == self.size:
             return
         if self.size >= 0:
-            raise ValueError(sizes_differ(path, size, self.sized_at, self.size))
-        self.size, self.sized_at = size, path
+            raise ValueError(sizes_differ(path, size, self.measured[0], self.size))
+        self.size = size
         try:
             self.division.fit(size)
         except IndexError as error:
             raise IndexError(f"{error}, going by {where(path)}") from None
+
+    def is_per_sample(self, items: Sequence[Any], scope: Scope, path: Path) -> bool:
+        if (reading := reading_of(items, scope)) is Reading.EITHER:
+            self.doubts = self.doubts or Doubts()
+            self.doubts.add(path, [len(items)])
+        return reading is Reading.SAMPLES
 
     def value(self, value: Any, scope: Scope, path: Path) -> Iterable[Any]:
         cls = type(value)
@@ -86,7 +96,7 @@ class Cutter(Walk):
         if cls is list or cls is tuple:
             if not value:
                 return map(cls, repeat(()))
-            if is_per_sample(value, scope):
+            if self.is_per_sample(value, scope, path):
                 return self.items(value, path)
         elif is_array(value):
             return self.items(value, path) if value.ndim else repeat(value)
@@ -97,7 +107,7 @@ class Cutter(Walk):
         elif isinstance(value, Set) and not holds_tensors(value):
             return repeat(value)
         if (record := record_of(cls)) is None:
-            check_opaque([value], path)
+            check_lone([value], path)
             return repeat(value)
         return self.record(record, value, scope, path)
 
@@ -135,7 +145,7 @@ class Cutter(Walk):
             raise needs_hook(record.cls, "select", path)
         if record.is_sequence and record.cls not in (list, tuple):
             items = [part for key, part in fields.items() if type(key) is int]
-            if items and is_per_sample(items, scope):
+            if items and self.is_per_sample(items, scope, path):
                 return self.listed(record, obj, fields, items, path)
         scope = self.entering(record.cls, obj, scope)
         slots = self.slots(record, fields, scope, path).each

@@ -112,6 +112,8 @@ class Selection(Division):
 def _as_tensor(index: Any) -> Tensor:
     """Positions as int64, or a mask."""
     given = index
+    if isinstance(index, Tensor) and index.dtype is torch.uint8:
+        raise TypeError("torch reads a uint8 index as a mask. Pass index.bool() or index.long().")
     if isinstance(index, list | tuple | range):
         try:
             index = vector(index) if set(map(type, index)) <= {int} else torch.tensor(index)

@@ -37,9 +37,13 @@ def where(path: Path) -> str:
     return render(Step(*step) for step in path)
 
 
+def selector_of(path: Path) -> tuple[Any, ...]:
+    return tuple(key for key, _ in path if type(key) is not Inner)
+
+
 def fix(path: Path, *policies: str) -> str:
     """The sentence that says which `fields` argument would work."""
-    keys = tuple(key for key, _ in path if type(key) is not Inner)
+    keys = selector_of(path)
     if not keys:
         return f"Put it in a dict, so that `fields` can give it {' or '.join(policies)}."
     selector = keys[-1] if isinstance(keys[-1], str) else keys
@@ -87,9 +91,11 @@ def unfit(path: Path, policy: object, value: object) -> TypeError:
 def sizes_differ(path: Path, size: int, other: Path, other_size: int) -> str:
     shared = next((i for i, (a, b) in enumerate(zip(path, other, strict=False)) if a != b), 0)
     is_in_one_list = shared > 0 and type(path[shared][0]) is int
+    if not is_in_one_list and len(path) > shared + 1 and type(path[-1][0]) is int:
+        shared, is_in_one_list = len(path) - 1, True
     advice = fix(path, "Flat(counts=...)", "Shared()", "PerSample()")
     if is_in_one_list:
-        advice = "A list that holds tensors is not taken to be one per sample. "
+        advice = "A list of tensors, or of tuples of strings, is not taken to be one per sample. "
         advice += fix(path[:shared], "PerSample()")
     return (
         f"{where(path)} has {size} entries, but {where(other)} has {other_size}, and each should "

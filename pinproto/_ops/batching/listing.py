@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from enum import Enum, auto
 from typing import Any
 
 from torch import Tensor
@@ -11,21 +12,58 @@ from ..._tree.registry import REGISTRY
 from ..._tree.search import SCALARS
 from ..._tree.selectors import Scope
 from ..._tree.tangles import MAX_DEPTH
+from .errors import Path, fix, selector_of, where
 from .records import Metadata, record_of
 from .values import holds_tensors, is_array, is_number
 from .walk import registered_fields
 
 
-def is_per_sample(items: Sequence[Any], scope: Scope) -> bool:
+class Reading(Enum):
+    """What the items of a list are."""
+
+    SAMPLES = auto()
+    FIELDS = auto()
+    EITHER = auto()  # `collate` makes such a list of fields, and people make one of samples
+
+
+def reading_of(items: Sequence[Any], scope: Scope) -> Reading:
     """For a list or tuple that is not empty, and has no policy."""
     if scope.has_paths and any(type(head) is int and head < len(items) for head in scope.heads):
-        return False
+        return Reading.FIELDS
     types = set(map(type, items))
     if types <= SCALARS or all(REGISTRY.hooks(cls).collate is list for cls in types):
-        return True
+        return Reading.SAMPLES
     if Tensor in types or any(_holds_data(item, 0) for item in items):
-        return False
-    return not _total(_columns(item, True, scope.field(0, True).scope) for item in items)
+        return Reading.FIELDS
+    columns = _total(_columns(item, True, scope.field(0, True).scope) for item in items)
+    return Reading.EITHER if columns else Reading.SAMPLES
+
+
+class Doubts:
+    """The lists that read either way. They go as fields, if the batch rules out the other way."""
+
+    def __init__(self) -> None:
+        self._lengths: dict[Path, list[int]] = {}
+
+    def add(self, path: Path, lengths: list[int]) -> None:
+        """`lengths` has the length of the list in each batch."""
+        if not self._covers(path):
+            self._lengths[path] = lengths
+
+    def _covers(self, path: Path) -> bool:
+        return any(path[: len(doubt)] == doubt for doubt in self._lengths)
+
+    def check(self, sizes: list[int] | None, measured: Iterable[Path]) -> None:
+        """`sizes` are those of the batches, going by the fields at the `measured` paths."""
+        is_known = not all(map(self._covers, measured))
+        for path, lengths in self._lengths.items():
+            if not is_known or lengths == sizes:
+                raise ValueError(
+                    f"{where(path)} may have an entry for each sample, or be the columns that "
+                    f"collate makes when each sample has a list of strings. For entries: "
+                    f"{fix(path, 'PerSample()')} For columns, say that its first item is a "
+                    f"field: fields={{{(*selector_of(path), 0)!r}: ()}}."
+                )
 
 
 def _holds_data(value: Any, depth: int) -> bool:

@@ -24,6 +24,10 @@ Column: TypeAlias = Sequence[Any]  # one field's value in each sample, or in eac
 _ALIKE = ({list, tuple}, {dict, OrderedDict, defaultdict})
 
 
+def are_alike(types: set[type]) -> bool:
+    return len(types) == 1 or any(types <= alike for alike in _ALIKE)
+
+
 class Siblings:
     """The fields that policies fill in one container: what came in, and what goes out."""
 
@@ -131,7 +135,7 @@ class Merge(Walk, ABC):
         )
 
     def check_alike(self, column: Column, types: set[type], path: Path) -> None:
-        if len(types) > 1 and not any(types <= alike for alike in _ALIKE):
+        if not are_alike(types):
             raise TypeError(
                 f"{where(path)} has mixed types: {disagreement(map(kind_of, column), self.noun)}. "
                 f"{fix(path, 'PerSample()')}"

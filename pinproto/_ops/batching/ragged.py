@@ -14,7 +14,9 @@ from ..._compat.batching import make_jagged
 from ...fields import Pad, Policy
 from .dense import PYTHON_DTYPES, Assembler, check_dense, dtype_of, from_array, shape_of, vector
 from .errors import Noun, Path, disagreement, fix, kind_of, unfit, where
-from .values import is_array, is_number, numpy
+from .values import check_unmasked, is_array, is_number, numpy
+
+_ITEM = Noun("item")
 
 
 class Rows(NamedTuple):
@@ -26,6 +28,7 @@ class Rows(NamedTuple):
 
 def as_tensors(column: Sequence[Any], policy: Policy, path: Path, noun: Noun) -> list[Tensor]:
     """Arrays and lists become tensors."""
+    check_unmasked(column, path, noun)
     tensors = []
     for value in column:
         if not isinstance(value, Tensor | list | tuple) and not is_array(value):
@@ -37,27 +40,33 @@ def as_tensors(column: Sequence[Any], policy: Policy, path: Path, noun: Noun) ->
             )
         try:
             tensors.append(
-                _from_list(value) if isinstance(value, list | tuple) else from_array(value)
+                _from_list(value, path) if isinstance(value, list | tuple) else from_array(value)
             )
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            advice = fix(path, "PerSample()")
             raise TypeError(
                 f"{where(path)} in {noun} {len(tensors)} does not make one tensor, as "
-                f"{type(policy).__name__} needs: {error}. {fix(path, 'PerSample()')}"
+                f"{type(policy).__name__} needs: {str(error).partition('. ')[0]}. {advice}"
             ) from None
     return tensors
 
 
-def _from_list(value: Sequence[Any]) -> Tensor:
+def _from_list(value: Sequence[Any], path: Path) -> Tensor:
     if not value:
         return vector(())
     if is_array(value[0]) or isinstance(value[0], Tensor):
         if not all(type(item) is Tensor or is_array(item) for item in value):
             raise TypeError("its items are not all plain tensors")
-        return torch.stack(list(map(from_array, value)))
+        check_unmasked(value, path, _ITEM)
+        return Assembler(_ITEM).stack(list(map(from_array, value)), path)
     result = torch.tensor(value, device="cpu")
-    if result.is_floating_point() and not hasattr(value[0], "dtype"):
-        return torch.tensor(value, dtype=torch.float64, device="cpu")  # as for a lone float
-    return result
+    if not (result.is_floating_point() or result.is_complex()) or not result.numel():
+        return result
+    for _ in result.shape[1:]:
+        value = list(chain.from_iterable(value))
+    types = set(map(type, value))
+    exact = Assembler(_ITEM).numbers(value, types, path).view(result.shape)
+    return exact.double() if float in types and not exact.is_complex() else exact  # as a lone float
 
 
 def aligned(tensors: Sequence[Tensor], dim: int, assembler: Assembler, path: Path) -> Sequence[Any]:

@@ -31,6 +31,7 @@ class Record:
     def __init__(self, cls: type, handler: Container) -> None:
         self.cls = cls
         self.handler = handler
+        self.is_collection = issubclass(cls, Mapping | Sequence)
         self.is_named_tuple = issubclass(cls, tuple) and handler.by_attribute is True
         self.is_sequence = handler.by_attribute is False and not issubclass(cls, Mapping)
         self.by_attribute = handler.by_attribute is not False and not issubclass(cls, Mapping)

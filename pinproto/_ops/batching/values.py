@@ -15,7 +15,7 @@ from ..._tree.handlers import OPAQUE, Container
 from ..._tree.outline import handler_of
 from ..._tree.parts import items_of
 from ..._tree.search import SCALARS, SEARCH_BUDGET, find_tensors
-from .errors import Path, fix, where
+from .errors import Noun, Path, fix, where
 
 
 def numpy() -> Any:
@@ -46,6 +46,32 @@ def check_opaque(values: Sequence[Any], path: Path) -> None:
         raise TypeError(
             f"{where(path)} is a {name}, which holds tensors that pinproto cannot reach. Call "
             f"pinproto.register({name}), or keep it whole. {fix(path, 'PerSample()', 'Shared()')}"
+        )
+
+
+def check_unmasked(values: Sequence[Any], path: Path, noun: Noun) -> None:
+    """Readers such as netCDF4's give masked arrays even where nothing is masked."""
+    for position, value in enumerate(values):
+        if is_array(value) and hasattr(value, "mask") and value.mask.any():
+            raise TypeError(
+                f"{where(path)} has masked values in {noun.at(position)}, and a tensor would lose "
+                f"the mask. Call filled() on it, or keep it whole. {fix(path, 'PerSample()')}"
+            )
+
+
+def check_lone(values: Sequence[Any], path: Path) -> None:
+    """A lone value is shared, but a `range` or a pandas column may have a row for each sample."""
+    check_opaque(values, path)
+    cls = type(values[0])
+    has_rows = hasattr(cls, "__len__") and "__getitem__" in dir(cls)  # an enum's class has both
+    if (
+        has_rows
+        and not issubclass(cls, str | bytes | torch.Size | type)
+        and not is_array(values[0])
+    ):
+        raise TypeError(
+            f"{where(path)} is a {cls.__name__}, which may have an entry for each sample. Make it "
+            f"a list or an array, or keep it whole. {fix(path, 'Shared()')}"
         )
 
 
