@@ -256,6 +256,11 @@ class Walk:
         self._keys.append(key)
 
     def _pass_over(self, value: Any, home: Any, key: Any) -> None:
+        cls, plain = type(value), _PLAIN[self.operation]
+        if plain.issuperset(map(type, state_of(cls).read(value).values())) and not issubclass(
+            cls, ARRAY
+        ):
+            return
         if self._hidden is None:
             self._hidden = Hidden(self.operation)
         if self.operation == "record_stream":
