@@ -6,9 +6,6 @@ import pytest
 
 from . import backend, cudasim
 
-# A stock worker that collects what earlier tests left, such as a process group, crashes or hangs.
-os.register_at_fork(after_in_child=gc.freeze)
-
 # fVDB has no build that installs beside the other libraries: see CONTRIBUTING.md.
 collect_ignore = [] if find_spec("fvdb") else ["adapters/test_fvdb.py"]
 
@@ -26,6 +23,17 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("gpu") or item in simulated:
                 item.add_marker(pytest.mark.skip(reason=backend.KIND))
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # only what was imported, so that `_collect_garbage` is quick
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _collect_garbage():
+    """A forked worker that collects another file's leftovers, such as a process group, hangs."""
+    gc.collect()
 
 
 def _fail_if_skipped_in_ci(report):
