@@ -14,7 +14,7 @@ from .._devices import cuda_is_off_limits
 from .._tree.flatten import Flat
 from .._tree.handlers import DATA, OPAQUE, PLAIN, Container, Inner, Layout, RecordOnly
 from .._tree.hidden import advice_for
-from .._tree.outline import handler_of
+from .._tree.lookup import handler_of
 from .._tree.parts import LONG, is_plain, items_of
 from .._tree.paths import step_into
 from .._tree.registry import REGISTRY

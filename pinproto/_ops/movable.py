@@ -9,6 +9,7 @@ import torch
 from .._devices import DeviceLike
 from .._tree.registry import register
 from ..fields import Fields
+from ..protocols import Skip
 from . import move as _ops
 
 
@@ -35,7 +36,7 @@ class Movable:
         non_blocking: bool = False,
         *,
         dtype: torch.dtype | None = None,
-        skip: _ops.Skip = (),
+        skip: Skip = (),
         fields: Fields | None = None,
         keep_sharing: bool = False,
         memory_format: torch.memory_format | None = None,

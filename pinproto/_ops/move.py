@@ -17,9 +17,7 @@ from .._tree.copies import private_copy
 from .._tree.diagnostics import warn_caller
 from .._tree.flatten import Flat
 from ..fields import Fields
-from .options import DEVICE_ONLY, MoveOptions
-from .options import Skip as Skip
-from .options import skipped_names as skipped_names
+from .options import DEVICE_ONLY, MoveOptions, Skip
 from .own_to import call_own_to, unpassed
 from .traced import traced_to
 

@@ -14,8 +14,8 @@ from .._devices import CPU
 from .._tree.diagnostics import warn_caller
 from .._tree.flatten import Flat
 from .._tree.handlers import Container
+from .._tree.lookup import handler_of
 from .._tree.methods import Method
-from .._tree.outline import handler_of
 from .._tree.parts import items_of
 from .._tree.search import SCALARS, search
 from .._tree.selectors import NO_FIELDS, Scope

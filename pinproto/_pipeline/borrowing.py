@@ -14,7 +14,7 @@ from .._transfer.forks import new_event
 from .._transfer.pinning import is_pinned, pin_one
 from .._tree.copies import private_copy
 from .._tree.handlers import OPAQUE, OwnMethod
-from .._tree.outline import handler_of
+from .._tree.lookup import handler_of
 from .._tree.registry import REGISTRY
 from .._tree.search import NEVER_DATA, SCALARS, contents, holds_data, search
 

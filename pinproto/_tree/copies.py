@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .attributes import by_attributes
 from .handlers import OPAQUE, Container, Handler, Parts
-from .outline import handler_of
+from .lookup import handler_of
 from .parts import BUILT_INS, LONG, items_of
 from .registry import REGISTRY
 from .search import ARRAY, SCALARS, find_tensors, objects_in_array, search

@@ -1,4 +1,4 @@
-"""What an operation makes of a value, where the class alone does not tell."""
+"""What an operation makes of a value: its handler, and the parts that lead on from it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._compat.tensors import is_wrapper_subclass
 from .._devices import CPU
-from .handlers import DATA, OPAQUE, Container, Handler, Operation, OwnMethod
+from .handlers import DATA, OPAQUE, PLAIN, Container, Handler, Operation, OwnMethod
 from .methods import Method
 from .parts import BUILT_INS, items_of
 from .paths import Step, render, step_into
@@ -19,6 +19,14 @@ from .search import holds_tensors, search
 from .selectors import Scope
 from .tangles import Edge, untangle
 from .tensors import tensor_handler
+
+
+def handler_of(value: Any, operation: Operation, key: Any = None) -> Handler:
+    """The handler for `value`, which is under `key`. A bare tensor is a leaf, so it gets PLAIN."""
+    cls = type(value)
+    if key is DATA or (cls is Tensor and not value.__dict__):
+        return PLAIN
+    return BUILT_INS.get(cls) or REGISTRY.handler(cls, operation)
 
 
 class Lookup:

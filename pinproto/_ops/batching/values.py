@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._compat.tensors import is_wrapper_subclass
 from ..._tree.attributes import state_of
 from ..._tree.handlers import OPAQUE, Container
-from ..._tree.outline import handler_of
+from ..._tree.lookup import handler_of
 from ..._tree.parts import items_of
 from ..._tree.search import SCALARS, SEARCH_BUDGET, find_tensors
 from .errors import Noun, Path, fix, where
