@@ -90,7 +90,9 @@ class AheadReader(Reader):
         """With a `depth` of 0, it reads only while the consumer waits."""
         super().__init__(source, start, backlog, checkpoints)
         self._device, self._depth = device, depth
-        self._threads, self._default_device = torch.get_num_threads(), torch.get_default_device()
+        self._threads = torch.get_num_threads()
+        # On torch 2.6, `get_default_device` raises once the default has been unset.
+        self._default_device = torch.empty(0).device
         self._waiting = False
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self.lane = Lane(device, at_end=forget_abandoned)
