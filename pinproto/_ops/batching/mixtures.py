@@ -87,7 +87,7 @@ def is_view(value: Any) -> bool:
         return False
     held = set(map(id, attributes))
     for store in attributes:
-        if isinstance(store, dict | MappingProxyType | UserDict | list | tuple):
+        if issubclass(type(store), dict | MappingProxyType | UserDict | list | tuple):
             held.update(map(id, store.values() if isinstance(store, Mapping) else store))
     return any(
         id(item) not in held for item in (value.values() if isinstance(value, Mapping) else value)
