@@ -18,6 +18,11 @@ _STOCK_TABLE = {
     and (isinstance(key, tuple) or key.__name__ in _STOCK_KEYS)
 }
 
+# A tensor's first dimension, or 0 if it has none. `len` adds a call in Python to each tensor.
+length_of: Callable[[Tensor], int] = getattr(Tensor.__base__, "__len__", None) or (
+    lambda tensor: len(tensor) if tensor.dim() else 0
+)
+
 
 def table_is_edited() -> bool:
     return COLLATE_TABLE != _STOCK_TABLE

@@ -183,7 +183,7 @@ def test_a_tensors_attributes_are_shared_unless_a_policy_says_otherwise():
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("shape", [(), (3,), (3000,)])
 @pytest.mark.parametrize("gradients", [False, True])
-@pytest.mark.parametrize("lengths", [[2, 0, 5], [2, 0, 5] * 20], ids=len)
+@pytest.mark.parametrize("lengths", [[2, 0, 5], [2, 0, 5] * 50], ids=len)
 def test_pad_is_pad_sequence(side, shape, gradients, lengths):
     values = [torch.rand(n, *shape, requires_grad=gradients) for n in lengths]
     batch = column(values, Pad(-1, side=side, lengths="n", mask="mask"))
@@ -291,6 +291,13 @@ def test_large_results_are_written_into_the_allocators_memory():
     assert collator([ones(9000, requires_grad=True)] * 2).requires_grad and not given
 
 
+@pytest.mark.parametrize("policy", [(), Pad(), Flat()], ids=repr)
+def test_the_allocators_memory_takes_no_tensor_from_another_device(policy):
+    collator = Collator({"x": policy}, lambda shape, dtype: torch.empty(shape, dtype=dtype))
+    with pytest.raises(ValueError, match="several devices"):
+        collator([{"x": ones(9000)}, {"x": ones(9000, device="meta")}])
+
+
 def test_it_is_a_collate_fn_for_torchs_loader():
     assert pickle.loads(pickle.dumps(collate)) is collate
     rows = [{"x": ones(2), "y": None}] * 2
@@ -328,6 +335,9 @@ ERRORS = [
     (TypeError, "int64 in sample 200", [ones(1)] * 200 + [tensor([2**24 + 1])], None),
     (TypeError, "int64 in sample 200", [ones(1)] * 200 + [tensor([2**24 + 1])], Pad()),
     (TypeError, "int64 in sample 1", [ones(1), tensor([2**24 + 1])], Flat()),
+    (TypeError, "int64 in sample 60", [ones(1).double()] * 60 + [tensor([-(2**53) - 1])], None),
+    (TypeError, "int64 in sample 60", [ones(1) * torch.nan] * 60 + [tensor([2**24 + 1])], None),
+    (TypeError, "int64 in sample 60", [ones(1).half()] * 60 + [tensor([2049])], None),
     (ValueError, "no one dtype", [2**70, 1], None),
     (ValueError, "no one dtype", [0.5, 2**53 + 1], None),
     (ValueError, "cpu in sample 0; meta in sample 1", [ones(1), ones(1, device="meta")], None),

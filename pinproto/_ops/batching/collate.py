@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from itertools import chain
+from operator import countOf
 from pathlib import PurePath
 from typing import Any, Protocol, TypeAlias, TypeVar, overload
 
@@ -20,12 +21,12 @@ from ..._tree.selectors import NO_FIELDS, Scope
 from ..._tree.tangles import MAX_DEPTH
 from ...fields import Fields, Flat, Jagged, Pad, PerSample, Policy, Shared
 from ...protocols import SupportsCollate
-from .dense import Allocator, Assembler, attributes_of, check_dense, from_array
+from .dense import Allocator, Assembler, are_bare_tensors, attributes_of, check_dense, from_array
 from .errors import Noun, Path, brief, fix, unfit, where
 from .merge import Column, Merge, Siblings, are_alike
 from .mixtures import is_view, like_the_first
 from .padding import pad_samples
-from .ragged import JaggedMaker, concatenated, holds_plain_items, offsets_of
+from .ragged import concatenated, holds_plain_items, offsets_of
 from .records import DICT_RECORD, record_of
 from .values import check_opaque, check_unmasked, holds_tensors, is_array, is_number, numpy
 from .walk import SHARED_BY_DEFAULT, Slot, hook_of, needs_hook, scope_of, too_deep
@@ -42,7 +43,8 @@ class _Array(Protocol):
 _ChangesClass: TypeAlias = SupportsCollate | Sequence[Any] | PurePath | _Array
 
 _SAMPLE = Noun("sample")
-_TENSOR, _DICT = {Tensor}, {dict}
+_ASSEMBLER = Assembler(_SAMPLE)
+_NUMBERS = {int, float, bool}
 _TRANSPOSED = (torch.Size, range, bytearray, memoryview, array.array)  # as torch does
 
 
@@ -79,7 +81,7 @@ def collate(samples: Iterable[Any], fields: Fields | None = None) -> Any:
         {'tokens': tensor([[1, 2],
                 [3, 0]]), 'name': ['a', 'b']}
     """
-    return _Collate(scope_of(fields), None).run(samples)
+    return _Collate(scope_of(fields), _ASSEMBLER).run(samples)
 
 
 class Collator:
@@ -88,13 +90,13 @@ class Collator:
     def __init__(self, fields: Fields | None = None, empty: Allocator | None = None) -> None:
         self._scope = scope_of(fields)
         self.fields = None if fields is None else dict(fields)
-        self._empty = empty
+        self._assembler = Assembler(_SAMPLE, empty)
 
     def with_allocator(self, empty: Allocator) -> Collator:
         return Collator(self.fields, empty)
 
     def __call__(self, samples: Iterable[Any]) -> Any:
-        return _Collate(self._scope, self._empty).run(samples)
+        return _Collate(self._scope, self._assembler).run(samples)
 
     def __repr__(self) -> str:
         return f"pinproto.collate(fields={self.fields!r})"
@@ -103,10 +105,10 @@ class Collator:
 class _Collate(Merge):
     hook_name = "collate"
 
-    def __init__(self, scope: Scope, empty: Allocator | None) -> None:
-        super().__init__(scope, Assembler(_SAMPLE, empty))
+    def __init__(self, scope: Scope, assembler: Assembler) -> None:
+        super().__init__(scope)
+        self.assembler = assembler
         self.reads_table = table_is_edited()
-        self.jagged = JaggedMaker()
 
     def run(self, samples: Iterable[Any]) -> Any:
         if type(samples) is not list and type(samples) is not tuple:
@@ -120,33 +122,33 @@ class _Collate(Merge):
         return batch
 
     def column(self, column: Column, scope: Scope, path: Path) -> Any:
-        cls, types = type(column[0]), set(map(type, column))
+        cls = type(column[0])
         if self.reads_table and (entry := _table_entry(cls)) is not None:
             return entry(column, collate_fn_map=COLLATE_TABLE)
-        if types == _TENSOR and not any(map(attributes_of, column)):
-            return self.assembler.stack(column, path)
-        if types == _DICT and scope is NO_FIELDS:
-            if (batch := self.plain_dicts(column, scope, path)) is not None:
-                return batch
-        elif len(types) == 1:
-            if (
-                (cls is tuple or cls is list)
-                and not scope.heads
-                and len(set(map(len, column))) == 1
-            ):
+        if countOf(map(type, column), cls) != len(column):
+            return self._uncommon(column, set(map(type, column)), scope, path)
+        if cls is Tensor:
+            if not any(map(attributes_of, column)):
+                return self.assembler.stack(column, path)
+        elif cls is dict:
+            batch = self.plain_dicts(column, scope, path) if scope is NO_FIELDS else None
+            return self.records(DICT_RECORD, column, scope, path) if batch is None else batch
+        elif cls in _NUMBERS:
+            return self.assembler.numbers(column, {cls}, path)
+        elif cls is str:
+            return column[:]
+        elif cls is tuple or cls is list:
+            if not scope.heads and countOf(map(len, column), len(column[0])) == len(column):
                 if len(path) >= MAX_DEPTH:
                     raise too_deep(path)
                 columns = enumerate(zip(*column, strict=True))
                 return [self.column(values, scope, (*path, (i, False))) for i, values in columns]
-            if cls is int or cls is float or cls is bool:
-                return self.assembler.numbers(column, types, path)
-            if cls is str:
-                return column[:]
-            if (np := numpy()) is not None and cls is np.ndarray:
+        elif (np := numpy()) is not None:
+            if cls is np.ndarray:
                 return self.assembler.stack_arrays(column, path)
-        if types == _DICT:
-            return self.records(DICT_RECORD, column, scope, path)
-        return self._uncommon(column, types, scope, path)
+            if cls.__module__ == "numpy" and issubclass(cls, (np.number, np.bool_)):
+                return self.assembler.numbers(column, {cls}, path)
+        return self._uncommon(column, {cls}, scope, path)
 
     def _uncommon(self, column: Column, types: set[type], scope: Scope, path: Path) -> Any:
         first = column[0]
@@ -205,16 +207,14 @@ class _Collate(Merge):
             return list(column)
         if isinstance(policy, Shared):
             return self.agreed(column, path, "PerSample()", owner=policy is SHARED_BY_DEFAULT)
+        if are_bare_tensors(column):
+            return self.data(column, policy, path, siblings)
         types = set(map(type, column))
         if types == {type(None)}:
             return None
-        if types == _TENSOR:
-            is_labelled = any(map(attributes_of, column))
-        else:
-            is_labelled = any(issubclass(cls, Tensor) for cls in types) and any(
-                isinstance(v, Tensor) and (type(v) is not Tensor or v.__dict__) for v in column
-            )
-        if is_labelled:
+        if any(issubclass(cls, Tensor) for cls in types) and any(
+            isinstance(v, Tensor) and (type(v) is not Tensor or v.__dict__) for v in column
+        ):
             self.check_alike(column, types, path)
             return self._labelled(column, policy, scope, path, siblings)
         return self.data(column, policy, path, siblings)

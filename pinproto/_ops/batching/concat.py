@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Set
 from itertools import chain
+from operator import countOf
 from typing import Any, TypeVar
 
 from torch import Tensor
 
+from ..._compat.batching import length_of
 from ..._compat.tensors import is_wrapper_subclass
 from ..._tree.handlers import RecordOnly
 from ..._tree.registry import REGISTRY
 from ..._tree.search import SCALARS
 from ..._tree.selectors import NO_FIELDS, Scope
 from ...fields import Fields, Flat, Jagged, Pad, PerSample, Policy, Shared
-from .dense import Assembler, attributes_of, check_dense, shape_of
+from .dense import Assembler, are_bare_tensors, attributes_of, check_dense, shape_of
 from .errors import (
     Noun,
     Path,
@@ -29,14 +31,14 @@ from .errors import (
 from .listing import Doubts, Reading, reading_of
 from .merge import Column, Merge, Siblings
 from .padding import check_value, pad_to
-from .ragged import JaggedMaker, Rows, aligned, lengths_along, offsets_of
-from .records import Record, record_of
+from .ragged import Rows, aligned, offsets_of
+from .records import DICT_RECORD, Record, record_of
 from .spans import flat_dim, flat_spans, is_jagged, jagged_spans
 from .values import check_lone, check_metadata, holds_tensors, is_array, numpy, sibling
 from .walk import SHARED_BY_DEFAULT, Slot, hook_of, needs_hook, scope_of
 
 T = TypeVar("T")
-_TENSOR, _DICT = {Tensor}, {dict}
+_ASSEMBLER = Assembler(Noun("batch"))
 
 
 def concat(batches: Iterable[T], fields: Fields | None = None) -> T:
@@ -62,23 +64,20 @@ def concat(batches: Iterable[T], fields: Fields | None = None) -> T:
     """
     if type(batches) is not list and isinstance(batches, str | Mapping | Tensor):
         raise TypeError(f"concat takes a list of batches, not a {type(batches).__name__}")
-    joined: T = Concat(scope_of(fields), list(batches)).run()
+    joined: T = Concat(scope_of(fields), list(batches), _ASSEMBLER).run()
     return joined
 
 
 class Concat(Merge):
     hook_name = "concat"
 
-    def __init__(
-        self, scope: Scope, batches: list[Any], noun: str = "batch", labels: Sequence[int] = ()
-    ) -> None:
-        """Errors call each batch a `noun`, and number them by `labels` if there are any."""
-        super().__init__(scope, Assembler(Noun(noun, labels)))
+    def __init__(self, scope: Scope, batches: list[Any], assembler: Assembler) -> None:
+        super().__init__(scope)
+        self.assembler = assembler
         self.batches = batches
         self.sizes: list[int] | None = None
         self.measured: list[Path] = []
         self.doubts: Doubts | None = None
-        self.jagged = JaggedMaker()
 
     def run(self) -> Any:
         if not self.batches:
@@ -112,15 +111,17 @@ class Concat(Merge):
         return False
 
     def column(self, column: Column, scope: Scope, path: Path) -> Any:
-        first, types = column[0], set(map(type, column))
-        if types == _TENSOR and not any(map(attributes_of, column)):
-            return self.tensors(column, path)
-        if types == _DICT and scope is NO_FIELDS:
-            if (batch := self.plain_dicts(column, scope, path)) is not None:
-                return batch
-        elif types <= {list, tuple}:
+        cls = type(column[0])
+        if countOf(map(type, column), cls) == len(column):
+            if cls is Tensor and not any(map(attributes_of, column)):
+                return self.tensors(column, path)
+            if cls is dict:
+                batch = self.plain_dicts(column, scope, path) if scope is NO_FIELDS else None
+                return self.records(DICT_RECORD, column, scope, path) if batch is None else batch
+        types = set(map(type, column))
+        if types <= {list, tuple}:
             if not any(column):
-                return type(first)()
+                return cls()
             if self.are_per_sample(column, scope, path):
                 return self.items(column, path)
         elif types <= SCALARS:
@@ -158,11 +159,12 @@ class Concat(Merge):
 
     def tensors(self, column: Column, path: Path) -> Tensor:
         check_dense(column[0], path)
-        if (sizes := lengths_along(column, 0)) is None:
-            raise no_dimension(path)
-        self.measure(sizes, path)
-        if 0 in sizes:
+        sizes = list(map(length_of, column))
+        if not all(sizes):
+            if not all(map(Tensor.dim, column)):
+                raise no_dimension(path)
             column = aligned(column, 0, self.assembler, path)
+        self.measure(sizes, path)
         return self.assembler.cat(column, 0, path)
 
     def items(self, column: Column, path: Path) -> Any:
@@ -217,7 +219,7 @@ class Concat(Merge):
             if not is_jagged(first):
                 raise unfit(path, policy, first)
             return self.jagged_tensors(column, path)
-        if isinstance(first, Tensor) and (types != _TENSOR or any(map(attributes_of, column))):
+        if isinstance(first, Tensor) and not are_bare_tensors(column):
             record = record_of(type(first))
             if (
                 record is None

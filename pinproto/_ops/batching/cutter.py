@@ -21,7 +21,7 @@ from .divisions import Division, take
 from .errors import Path, no_dimension, not_a_list, sizes_differ, unfit, where
 from .listing import Doubts, Reading, reading_of
 from .padding import Padded
-from .ragged import JaggedMaker, Rows, offsets_of
+from .ragged import Rows, offsets_of
 from .records import Record, has_inner_pieces, record_of
 from .spans import flat_spans, is_jagged, jagged_spans
 from .trimming import trimmed
@@ -50,7 +50,6 @@ class Cutter(Walk):
         self.size = -1
         self.measured: list[Path] = []
         self.doubts: Doubts | None = None
-        self.jagged = JaggedMaker()
 
     def run(self, count: int | None = None) -> list[Any]:
         results = self.value(self.batch, self.scope, ())

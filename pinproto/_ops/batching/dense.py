@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 from collections.abc import Callable, Sequence
-from operator import attrgetter
+from operator import attrgetter, countOf
 from typing import Any, TypeAlias
 
 import torch
@@ -17,9 +17,12 @@ Allocator: TypeAlias = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 dtype_of, shape_of = attrgetter("dtype"), attrgetter("shape")
 attributes_of = attrgetter("__dict__")
-_requires_grad, _is_cpu = attrgetter("requires_grad"), attrgetter("is_cpu")
+_requires_grad = attrgetter("requires_grad")
 _SMALL_BYTES = 1 << 15  # below this, asking the allocator costs more than the copy that it saves
 _TYPECODES = {torch.int64: "q", torch.int32: "i", torch.float64: "d", torch.bool: "b"}
+# torch promotes integers to an integer that holds them, but to a float that may not.
+_NEVER_ROUNDED = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_EXACT_BELOW = {torch.float32: 2.0**24, torch.float64: 2.0**53}
 
 
 def vector(numbers: Sequence[Any], dtype: torch.dtype = torch.int64) -> Tensor:
@@ -28,7 +31,7 @@ def vector(numbers: Sequence[Any], dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.empty(0, dtype=dtype, device="cpu")
     if dtype not in _TYPECODES:
         return torch.tensor(numbers, dtype=dtype, device="cpu")
-    return torch.frombuffer(array.array(_TYPECODES[dtype], numbers), dtype=dtype).clone()
+    return torch.frombuffer(array.array(_TYPECODES[dtype], numbers), dtype=dtype)
 
 
 class Assembler:
@@ -44,7 +47,8 @@ class Assembler:
             return None
         if torch.Size(shape).numel() * first.itemsize < _SMALL_BYTES:
             return None
-        if any(map(_requires_grad, tensors)) or not all(map(_is_cpu, tensors)):
+        # torch itself refuses a later tensor that is on another device than the result.
+        if not first.is_cpu or any(map(_requires_grad, tensors)):
             return None
         return self.empty(shape, first.dtype)
 
@@ -55,10 +59,12 @@ class Assembler:
             tensors = self.promoted(tensors, path)
             out = self.out(tensors, (len(tensors), *first.shape))
         try:
-            result = torch.stack(tensors, out=out)  # type: ignore[arg-type]
+            result = torch.stack(tensors) if out is None else torch.stack(tensors, out=out)  # type: ignore[arg-type]
         except RuntimeError as error:
             raise self.explained(error, tensors, path) from None
-        return self.exact(result, tensors, path)
+        if (dtype := result.dtype) not in _NEVER_ROUNDED:
+            self.check_exact(result, dtype, tensors, path)
+        return result
 
     def cat(self, tensors: Sequence[Tensor], dim: int, path: Path, total: int = 0) -> Tensor:
         """Only the allocator needs the `total` of their rows."""
@@ -67,42 +73,50 @@ class Assembler:
             tensors, shape = self.promoted(tensors, path), tensors[0].shape
             out = self.out(tensors, (*shape[:dim], total, *shape[dim + 1 :]))
         try:
-            result = torch.cat(tensors, dim, out=out)  # type: ignore[arg-type]
+            result = torch.cat(tensors, dim) if out is None else torch.cat(tensors, dim, out=out)  # type: ignore[arg-type]
         except RuntimeError as error:
             raise self.explained(error, tensors, path, ("Pad()", "PerSample()")) from None
-        return self.exact(result, tensors, path)
+        if (dtype := result.dtype) not in _NEVER_ROUNDED:
+            self.check_exact(result, dtype, tensors, path)
+        return result
 
-    def exact(self, result: Tensor, tensors: Sequence[Tensor], path: Path) -> Tensor:
-        """Check that torch rounded no value on its way into `result`."""
-        dtype = result.dtype
-        if result.is_quantized and len({(t.q_scale(), t.q_zero_point()) for t in tensors}) > 1:
+    def check_exact(
+        self, result: Tensor, dtype: torch.dtype, tensors: Sequence[Tensor], path: Path
+    ) -> None:
+        """Check that torch rounded no value on its way into `result`, which is of `dtype`."""
+        limit, count = _EXACT_BELOW.get(dtype), len(tensors)
+        if limit is None and result.is_quantized:
+            self._check_scales(tensors, path)
+        if self.empty is not None:  # they were promoted beforehand
+            return
+        # For many small samples, a look at the values costs less than one at each dtype.
+        if count >= 48 and limit and 0 < result.numel() <= 256 * (count - 40) and result.is_cpu:
+            least, most = (result.detach() if result.requires_grad else result).aminmax()
+            if -limit < least.item() and most.item() < limit:
+                return
+        if countOf(map(dtype_of, tensors), dtype) != count:
+            self.promoted(tensors, path)
+
+    def _check_scales(self, tensors: Sequence[Tensor], path: Path) -> None:
+        if len({(t.q_scale(), t.q_zero_point()) for t in tensors}) > 1:
             scales = (f"scale {t.q_scale()} from {t.q_zero_point()}" for t in tensors)
             raise ValueError(
                 f"{where(path)} is quantized with {disagreement(scales, self.noun)}. "
                 f"{fix(path, 'PerSample()')}"
             )
-        if self.empty is not None or not (dtype.is_floating_point or dtype.is_complex):
-            return result
-        # For many small samples, a look at the values costs less than one at each dtype.
-        are_many = len(tensors) >= 128 and 0 < result.numel() <= 128 * len(tensors)
-        if are_many and dtype is torch.float32 and result.is_cpu and not result.requires_grad:
-            least, most = result.aminmax()
-            if least.item() > -(2**24) and most.item() < 2**24:
-                return result
-        self.promoted(tensors, path)
-        return result
 
     def stack_arrays(self, arrays: Sequence[Any], path: Path) -> Any:
         np, first = numpy(), arrays[0]
-        dtypes = set(map(dtype_of, arrays))
-        if any(dtype.kind not in "biufc" for dtype in dtypes):
-            return self._stack_text(arrays, path)
-        if len(dtypes) > 1 or not first.dtype.isnative:
+        own = first.dtype
+        is_uniform = countOf(map(dtype_of, arrays), own) == len(arrays)
+        if not (is_uniform and own.kind in "biufc" and own.isnative):
+            if any(array.dtype.kind not in "biufc" for array in arrays):
+                return self._stack_text(arrays, path)
             return self.stack(list(map(from_array, arrays)), path)
         try:
             if self.empty is None or first.nbytes * len(arrays) < _SMALL_BYTES:
-                return torch.from_numpy(np.array(arrays, first.dtype, order="C"))
-            dtype = torch.from_numpy(np.empty(0, first.dtype)).dtype
+                return torch.from_numpy(np.array(arrays, own, order="C"))
+            dtype = torch.from_numpy(np.empty(0, own)).dtype
             out = self.empty((len(arrays), *first.shape), dtype)
             if first.ndim and len(set(map(shape_of, arrays))) == 1:
                 np.concatenate(arrays, out=out.numpy().reshape(-1, *first.shape[1:]))
@@ -147,9 +161,9 @@ class Assembler:
 
     def promoted(self, tensors: Sequence[Tensor], path: Path) -> Sequence[Tensor]:
         """The tensors in their common dtype, if that changes no value."""
-        dtypes = set(map(dtype_of, tensors))
-        if len(dtypes) == 1:
+        if countOf(map(dtype_of, tensors), tensors[0].dtype) == len(tensors):
             return tensors
+        dtypes = set(map(dtype_of, tensors))
         common = dtypes.pop()
         try:
             for dtype in dtypes:
@@ -199,6 +213,11 @@ class Assembler:
 
 
 PYTHON_DTYPES: dict[type, torch.dtype] = {int: torch.int64, float: torch.float64, bool: torch.bool}
+
+
+def are_bare_tensors(column: Sequence[Any]) -> bool:
+    """Whether none has a class or an attribute that torch's functions would drop."""
+    return countOf(map(type, column), Tensor) == len(column) and not any(map(attributes_of, column))
 
 
 def check_dense(tensor: Tensor, path: Path) -> None:

@@ -11,6 +11,8 @@ from torch import Tensor
 from ..._devices import CPU
 from ...fields import Fields
 from .concat import Concat
+from .dense import Assembler
+from .errors import Noun
 from .walk import scope_of
 from .wire import Message, Reader
 
@@ -79,7 +81,9 @@ def all_gather(
             raise RuntimeError(f"rank {rank} cannot send its batch: {received[0]}") from cause
     scope = scope_of(fields)  # only now, so that a mistake on one rank leaves no other waiting
     ranks = [rank for rank, received in enumerate(batches) if received is not None]
-    joined: T = Concat(scope, [batches[r] for r in ranks], "rank", ranks).run() if ranks else batch  # type: ignore[assignment]
+    if not ranks:
+        return batch  # type: ignore[return-value]
+    joined: T = Concat(scope, [batches[r] for r in ranks], Assembler(Noun("rank", ranks))).run()
     return joined
 
 

@@ -15,7 +15,7 @@ from ..._tree.selectors import Scope
 from ..._tree.tangles import MAX_DEPTH
 from ...fields import Policy
 from .dense import Assembler
-from .errors import Path, brief, disagreement, fix, kind_of, where
+from .errors import Noun, Path, brief, disagreement, fix, kind_of, where
 from .records import Record, has_inner_pieces
 from .values import same
 from .walk import HookName, Slot, Walk, needs_hook, too_deep
@@ -47,11 +47,11 @@ class Siblings:
 
 class Merge(Walk, ABC):
     hook_name: HookName
+    assembler: Assembler
 
-    def __init__(self, scope: Scope, assembler: Assembler) -> None:
-        super().__init__(scope)
-        self.assembler = assembler
-        self.noun = assembler.noun
+    @property
+    def noun(self) -> Noun:
+        return self.assembler.noun
 
     @abstractmethod
     def column(self, column: Column, scope: Scope, path: Path) -> Any:
@@ -71,11 +71,15 @@ class Merge(Walk, ABC):
             raise too_deep(path)
         if sum(map(len, column)) != len(first) * len(column):
             return None
+        batch = {}
         try:
-            columns = [(key, list(map(itemgetter(key), column))) for key in first]
+            for key in first:
+                batch[key] = list(map(itemgetter(key), column))
         except KeyError:
             return None
-        return {key: self.column(values, scope, (*path, (key, False))) for key, values in columns}
+        for key, values in batch.items():
+            batch[key] = self.column(values, scope, (*path, (key, False)))
+        return batch
 
     def records(
         self,
@@ -109,10 +113,11 @@ class Merge(Walk, ABC):
                 fields[slot.key] = self.column(values, slot.scope, slot.path)
             else:
                 fields[slot.key] = self.with_policy(values, slot, siblings)
-        fields.update(siblings.made)
-        for slot in slots:
-            if slot.key in names and slot.key not in siblings.made:  # its filler is None
-                fields[slot.key] = self.column(siblings.given[slot.key], slot.scope, slot.path)
+        if names:
+            fields.update(siblings.made)
+            for slot in slots:
+                if slot.key in names and slot.key not in siblings.made:  # its filler is None
+                    fields[slot.key] = self.column(siblings.given[slot.key], slot.scope, slot.path)
         if record.cls is dict:
             return fields
         if not record.may_hide_state:
@@ -144,6 +149,9 @@ class Merge(Walk, ABC):
     def _check_keys(
         self, record: Record, rows: Column, siblings: dict[str, Slot], scope: Scope, path: Path
     ) -> None:
+        keys = set().union(*rows)
+        if not siblings and sum(map(len, rows)) == len(keys) * len(rows):
+            return
         has_fixed_keys = record.is_sequence or record.is_named_tuple
         has_fixed_keys |= record.declares_fields and not record.cls.__dictoffset__
         for name, slot in siblings.items():
@@ -153,7 +161,6 @@ class Merge(Walk, ABC):
                     f"{record.cls.__name__} has no place for one. Use a dict, or declare that "
                     f"field with a default of None."
                 )
-        keys = set().union(*rows)
         given = keys.intersection(siblings)
         optional = sum(name in row for name in given for row in rows)
         keys -= given

@@ -14,8 +14,8 @@ from .dense import Assembler, check_dense, shape_of, vector
 from .errors import Path, fix, where
 from .ragged import Rows, aligned, as_tensors, empty_dtype, joined_at_once, lengths_along
 
-# Samples up to this size, and at least this many, are padded by a masked write.
-_SHORT_BYTES, _MANY = 1 << 11, 48
+_SHORT_BYTES = 1 << 11  # samples up to this size are padded by a masked write
+_FEW = 128  # up to this many rows, a mask is made sooner from bytes than by torch
 # The dtypes that torch has that write for.
 _SCATTERED = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _SCATTERED |= {torch.half, torch.bfloat16, torch.float32, torch.float64}
@@ -71,7 +71,7 @@ def _pad_first_dim(
         first = tensors[0]
     is_short = first.dim() == 1 and sum(counts) * first.itemsize <= _SHORT_BYTES * len(counts)
     try:
-        if is_short and len(counts) >= _MANY and first.dtype in _SCATTERED:
+        if is_short and first.dtype in _SCATTERED:
             values = Assembler(assembler.noun).cat(tensors, 0, path)
             return _scattered(Rows(values, counts), policy, assembler, path)
         return _interleaved(assembler.promoted(tensors, path), counts, policy, assembler, path)
@@ -110,12 +110,17 @@ def _interleaved(
 
 
 def _scattered(rows: Rows, policy: Pad, assembler: Assembler, path: Path) -> Padded:
-    """For many short samples of one dimension, a masked write beats a margin for each."""
+    """For short samples of one dimension, a masked write beats a margin for each."""
     values, counts = rows
     width = _rounded(max(counts), policy.multiple)
     out = _allocate([values], (len(counts), width), policy, assembler, path)
-    lengths = vector(counts).to(values.device)
-    mask = _has_data(lengths, width, policy.side)
+    if len(counts) <= _FEW and width and values.is_cpu:
+        justified = bytes.ljust if policy.side == "right" else bytes.rjust
+        flags = bytearray().join([justified(b"\1" * count, width, b"\0") for count in counts])
+        mask = torch.frombuffer(flags, dtype=torch.bool).view(-1, width)
+    else:
+        mask = _has_data(vector(counts).to(values.device), width, policy.side)
+    lengths = None if policy.lengths is None else vector(counts).to(values.device)
     return Padded(out.fill_(policy.value).masked_scatter_(mask, values), lengths, mask)
 
 

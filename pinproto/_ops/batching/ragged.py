@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._compat.batching import make_jagged
+from ..._compat.batching import length_of, make_jagged
 from ...fields import Pad, Policy
 from .dense import PYTHON_DTYPES, Assembler, check_dense, dtype_of, from_array, shape_of, vector
 from .errors import Noun, Path, disagreement, fix, kind_of, unfit, where
@@ -106,6 +106,8 @@ def concatenated(
 
 
 def lengths_along(tensors: Sequence[Tensor], dim: int) -> list[int] | None:
+    if dim == 0 and all(lengths := list(map(length_of, tensors))):
+        return lengths
     try:
         return list(map(itemgetter(dim), map(shape_of, tensors)))
     except IndexError:

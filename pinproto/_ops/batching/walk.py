@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sized
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -17,6 +17,7 @@ from ..._tree.selectors import NO_FIELDS, Choice, Scope, report_near_misses
 from ..._tree.tangles import MAX_DEPTH
 from ...fields import Fields, Flat, Pad, Policy, Shared
 from .errors import Path, fix, where
+from .ragged import JaggedMaker
 from .records import Attribute, Metadata, Record, record_of
 
 HookName: TypeAlias = Literal["collate", "select", "concat"]
@@ -109,9 +110,12 @@ class Walk:
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
-        self.matched: set[Choice] = set()
-        self.keys: set[Hashable] = set()
+        self._seen: list[Slots] = []
         self._owners: dict[int, Any] = {}
+
+    @cached_property
+    def jagged(self) -> JaggedMaker:
+        return JaggedMaker()
 
     def entering(self, cls: type, owner: Any, scope: Scope) -> Scope:
         """The scope inside `owner`, with the policies that its class registered."""
@@ -130,19 +134,22 @@ class Walk:
         keys = tuple(keys)
         find = _slots if len(keys) <= _MOST_CACHED_KEYS else _slots.__wrapped__
         slots = find(record, keys, scope, path)
-        self.matched.update(slots.choices)
-        self.keys.update(slots.names)
+        self._seen.append(slots)
         return slots
 
     def finish(self) -> None:
-        if self.scope is not NO_FIELDS and not self.matched.issuperset(self.scope.choices):
-            report_near_misses(self.scope, self.matched, self.keys)
+        if self.scope is NO_FIELDS:
+            return
+        matched = {choice for slots in self._seen for choice in slots.choices}
+        if not matched.issuperset(self.scope.choices):
+            keys = {name for slots in self._seen for name in slots.names}
+            report_near_misses(self.scope, matched, keys)
 
     def call(self, hook: Callable[..., Any], scope: Scope, path: Path, *arguments: Any) -> Any:
         try:
             if not _takes_fields(hook):
                 return hook(*arguments)
-            self.matched.update(scope.choices)  # they are now the hook's to report
+            self._seen.append(Slots([], {}, [], scope.choices))  # now the hook's to report
             return hook(*arguments, fields=scope.as_fields() or None)
         except Exception as error:
             error.add_note(f"at {where(path)}")
