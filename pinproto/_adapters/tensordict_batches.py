@@ -51,13 +51,20 @@ def _check_keys(collections: list[Any], noun: str) -> None:
             raise ValueError(f"{noun} {has} has the key {key!r}, but {noun} {lacks} does not")
 
 
+def _may_be_rounded(merged: Any, sources: list[Any], key: Any) -> bool:
+    is_float = isinstance(merged, Tensor) and merged.is_floating_point()
+    return is_float and any(source.get(key).dtype != merged.dtype for source in sources)
+
+
 def _with_classes(result: Any, sources: list[Any], redo: Callable[[list[Any]], Any]) -> Any:
-    """torch's functions turn an entry such as `BoundingBoxes` into a plain tensor."""
+    """torch's functions make an entry such as `BoundingBoxes` plain, and round mixed dtypes."""
     if not hasattr(result, "items") or hasattr(sources[0], "tensordicts"):
         return result
     for key, value in sources[0].items(True, True):
         is_plain = type(value) in (Tensor, MemoryMappedTensor, torch.nn.Parameter)
-        if not is_plain and isinstance(value, Tensor) and not value.is_nested:
+        if not isinstance(value, Tensor) or value.is_nested:
+            continue
+        if not is_plain or _may_be_rounded(result.get(key), sources, key):
             was_locked = result.is_locked
             result.unlock_().set(key, redo([source.get(key) for source in sources]))
             if was_locked:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any
 
 from torch import Tensor
 from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 
-from .. import register
+from .. import collate, register
 from .._compat.workers import as_if_in_no_worker
+from ..fields import Flat
 
 _MADE_BY_BATCH = ("batch", "ptr", "num_nodes")
 
@@ -32,8 +34,22 @@ def _collate(graphs: list[Any], follow: list[str] | None = None) -> Any:
                 f"graph {has} has {name!r}{f' in {store!r}' if store else ''}, but graph {lacks} "
                 f"does not. Give it to every graph, empty if need be, or use PerSample()."
             )
+    _check_dtypes(graphs)
     with as_if_in_no_worker():
         return Batch.from_data_list(graphs, follow_batch=follow)
+
+
+def _check_dtypes(graphs: list[Any]) -> None:
+    """PyG lets torch promote, which rounds a large integer among floats."""
+    columns = defaultdict(list)
+    for graph in graphs:
+        for store in graph.stores:
+            for name, value in store._mapping.items():
+                if type(value) is Tensor:
+                    columns[name if store._key is None else (store._key, name)].append(value)
+    for key, values in columns.items():
+        if len({value.dtype for value in values}) > 1:
+            collate([{key: value.flatten()} for value in values], {(key,): Flat()})
 
 
 def _size(batch: Any) -> int:

@@ -239,3 +239,12 @@ def test_a_meta_tensor_made_from_as_many_files_as_the_batch_has_samples():
     batch = collate([monai.MetaTensor(torch.ones(1), meta={"files": names}) for names in files])
     twice = concat([batch, select(batch, [1, 0])])
     assert [sample.meta["files"] for sample in uncollate(twice)] == files + files[::-1]
+
+
+def test_a_librarys_own_batching_rounds_nothing():
+    td, pyg = pytest.importorskip("tensordict"), pytest.importorskip("torch_geometric.data")
+    for cls in td.TensorDict, pyg.Data:
+        half = cls(x=torch.tensor([0.5]))
+        assert collate([cls(x=torch.tensor([1])), half])["x"].flatten().tolist() == [1, 0.5]
+        with pytest.raises(TypeError, match="do not combine without loss"):
+            collate([cls(x=torch.tensor([2**24 + 1])), half])
