@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from pinproto import all_gather, collate
+from pinproto._ops.batching.wire import Section
 from pinproto.fields import Flat, Jagged, Pad, PerSample
 
 from .support import assert_same
@@ -44,6 +45,15 @@ def batch_of(ids):
     return collate(map(sample, ids), FIELDS) if ids else None
 
 
+PACKED = Section.packed
+
+
+def short_of_memory(section):
+    if section.size > 1000:
+        raise MemoryError
+    return PACKED(section)
+
+
 def scenarios(rank):
     for shares in ([0, 1], [2], [3, 4, 5]), ([], [1, 2], []), ([0], [], [3]):
         everything = [i for share in shares for i in share]
@@ -54,8 +64,11 @@ def scenarios(rank):
         all_gather([{}, {"a": torch.ones(1)}, {"b": torch.ones(1)}][rank])
     with pytest.raises(RuntimeError, match=r"rank 1 cannot send its batch.*lock"):
         all_gather([threading.Lock() if rank == 1 else "fine"])
-    with pytest.raises(RuntimeError, match="rank 1 cannot send its batch"):
-        all_gather(torch.empty(1, dtype=torch.uint4) if rank == 1 else torch.ones(1))  # no copy_
+    with (
+        mock.patch.object(Section, "packed", short_of_memory if rank == 1 else PACKED),
+        pytest.raises(RuntimeError, match="rank 1 cannot send its batch: MemoryError"),
+    ):
+        all_gather(torch.ones(1000))
     with pytest.raises(ValueError, match="may have an entry for each sample"):
         all_gather([("prediction", "reference")] * 3)
     with torch.inference_mode():
