@@ -32,11 +32,19 @@ def test_a_way_to_plug_in(name, capsys):
     assert "  meta  " in capsys.readouterr().out
 
 
+def included(block):
+    """The block, or the file that it shows. Other tests run those that need a launcher or setup."""
+    if not (match := re.match(r'--8<-- "([^":]+)', block)):
+        return block
+    return (ROOT / match[1]).read_text() if "/extend_" in match[1] else ""
+
+
 @pytest.mark.filterwarnings("default")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_on_a_page(page, tmp_path):
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    code = "\n".join(block for block in blocks if "--8<--" not in block)
+    code = "\n".join(map(included, blocks))
+    assert "pinproto" in code
     for package in set(re.findall(r"^(?:from|import) (\w+)", code, re.MULTILINE)):
         pytest.importorskip(package)
     (script := tmp_path / "page.py").write_text(
