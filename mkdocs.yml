@@ -7,14 +7,14 @@ theme:
 extra_css: [style.css]
 nav:
   - Home: index.md
-  - The contract: contract.md
+  - Loading: loading.md
   - Batching: batching.md
+  - Exact and resumable loading: exact.md
+  - Frameworks: frameworks.md
+  - Prefetching: prefetching.md
+  - The contract: contract.md
   - Supported types: types.md
   - Extending: extending.md
-  - Loading: loading.md
-  - Exact and resumable loading: exact.md
-  - Prefetching: prefetching.md
-  - Frameworks: frameworks.md
   - Typing: typing.md
   - Replacing your helper: migrating.md
   - Troubleshooting: troubleshooting.md

@@ -94,6 +94,10 @@ def descriptors():
     return len(os.listdir("/proc/self/fd"))
 
 
+def our_warnings(caught):
+    return [warning for warning in caught if "pinproto" in str(warning.message)]
+
+
 def our_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("pinproto")]
 

@@ -18,5 +18,7 @@ MODULES = [
 def test_the_examples_of_a_module(name):
     if name == "pinproto.nodes":
         pytest.importorskip("torchdata")
+    elif name.startswith("pinproto.frameworks."):
+        pytest.importorskip(name.rpartition(".")[2])
     failed, attempted = doctest.testmod(importlib.import_module(name))
     assert attempted and not failed

@@ -38,6 +38,7 @@ from .support import (
     eventually,
     is_numbered,
     numbered,
+    our_warnings,
     run_python,
     slots,
 )
@@ -413,7 +414,7 @@ def test_where_the_system_refuses_slots_torch_carries_the_batch_and_it_says_so_o
     loader = pinproto.DataLoader(Generated(2, numbered), num_workers=1)
     with pytest.warns(UserWarning, match="refuses memfd_create") as caught:
         got = [*loader, *loader]
-    assert len(caught) == 1 and all(map(is_numbered, got, [0, 1, 0, 1]))
+    assert len(our_warnings(caught)) == 1 and all(map(is_numbered, got, [0, 1, 0, 1]))
     assert got[0]["large"].is_shared() and loader.stats().fast_path is False
 
 

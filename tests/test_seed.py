@@ -18,7 +18,7 @@ from torch.utils import data
 import pinproto
 
 from .seeded import ORDERS, Noisy, NoisyStream, draws, noisy_collate
-from .support import GPU, Generated, eventually, is_numbered, numbered, run
+from .support import GPU, Generated, eventually, is_numbered, numbered, our_warnings, run
 
 LEVEL = multiprocessing.RawArray("i", 1)
 
@@ -185,7 +185,8 @@ def test_a_dead_worker_is_replaced_with_one_warning(device):
     with pytest.warns(UserWarning, match="sample 13.*SIGKILL.*replaced") as caught:
         batches = list(made)
     assert len(batches) == 30 and all(map(is_numbered, batches, range(30)))
-    assert len(caught) == made.stats().replaced_workers == 1 and caught[0].filename == __file__
+    (warning,) = our_warnings(caught)
+    assert made.stats().replaced_workers == 1 and warning.filename == __file__
 
 
 @pytest.mark.parametrize("cls", [pinproto.DataLoader, pinproto.StatefulDataLoader])
