@@ -137,7 +137,14 @@ def test_out_of_order_a_late_batch_is_overtaken(device, seed):
     dataset = Generated(12, lambda index: (index or go.wait()) and numbered(index))
     order = []
     for batch in pinproto.DataLoader(
-        dataset, None, num_workers=2, in_order=False, device=device, seed=seed
+        dataset,
+        None,
+        num_workers=2,
+        in_order=False,
+        device=device,
+        seed=seed,
+        timeout=60,
+        prefetch_factor=None if seed is None else 2,
     ):
         order.append(int(batch["small"][0]))
         assert is_numbered(batch, order[-1])

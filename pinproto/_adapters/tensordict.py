@@ -28,7 +28,7 @@ class _TensorClass(ABC):  # noqa: B024
 
     @classmethod
     def __subclasshook__(cls, other: type) -> bool:
-        module = getattr(vars(other).get("to"), "__module__", "")
+        module = getattr(vars(other).get("to"), "__module__", None) or ""
         return module.startswith("tensordict") and bool(is_tensorclass(other))
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import TypeAlias
 
 from .._transport.reader import Parcel
+from .._tree.diagnostics import warn_caller
 from .._tree.search import SCALARS
 from .channel import Message
 from .messages import COLLATING, END, FAILURE, IDLE, NO_TIME, SENDING, Begin, Job, Progress
@@ -133,7 +133,7 @@ class Dispatcher:
             self._tell_to_begin(self.pool.workers[dead.id], resumes=True)
             self.send()
             self._recorder.replaced_workers += 1
-            warnings.warn(f"{news} pinproto replaced it, and nothing is lost.", stacklevel=6)
+            warn_caller(f"{news} pinproto replaced it, and nothing is lost.")
 
     def activity_of(self, worker: Worker) -> str:
         offset, queue = worker.activity[0], self.scheduler.queues[worker.id]

@@ -39,6 +39,7 @@ def policy_for(loader: data.DataLoader[Any], job: Job, samplers: Samplers) -> Po
     is_harmless = (
         not (job.is_iterable or loader.persistent_workers or samplers.generators)
         and samplers.is_predictable
+        and loader.in_order  # or else nothing waits behind a late batch anyway
     )
     may_deepen = (is_pure or is_harmless) and type(factor) is DefaultFactor
     return Policy(job.workers, factor, loader.in_order, is_pure, may_deepen)

@@ -102,3 +102,12 @@ def test_a_tensor_inside_a_non_tensor_entry():
     example = td.TensorDict(x=torch.ones(1), extra=td.NonTensorData([torch.ones(1)]))
     moved = pinproto.to(example, "meta")
     assert moved.device.type == "meta" and moved["extra"][0].is_meta
+
+
+def test_a_to_that_belongs_to_no_module_is_not_taken_for_tensordicts():
+    def to(self, device):
+        return "own"
+
+    to.__module__ = None
+    pinproto.to(tensordict.TensorDict(), "cpu")  # loads the adapter
+    assert pinproto.to(type("Generated", (), {"to": to})(), "meta") == "own"
