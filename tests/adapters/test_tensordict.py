@@ -109,5 +109,5 @@ def test_a_to_that_belongs_to_no_module_is_not_taken_for_tensordicts():
         return "own"
 
     to.__module__ = None
-    pinproto.to(tensordict.TensorDict(), "cpu")  # loads the adapter
+    pinproto.to(td.TensorDict(), "cpu")  # loads the adapter
     assert pinproto.to(type("Generated", (), {"to": to})(), "meta") == "own"
