@@ -194,6 +194,13 @@ def test_pad_is_pad_sequence(side, shape, gradients, lengths):
         assert all(torch.equal(value.grad, torch.ones_like(value)) for value in values)
 
 
+@pytest.mark.parametrize("gradients", [False, True])
+def test_pad_of_a_batch_past_32_mib(gradients):
+    values = [torch.rand(n, 1 << 20, requires_grad=gradients) for n in (1, 5)]
+    batch = column(values, Pad(-1))["x"]
+    assert torch.equal(batch, pad_sequence(values, True, -1)) and batch.requires_grad == gradients
+
+
 @pytest.mark.parametrize(
     "dtype", [torch.uint16, torch.uint32, torch.bool, torch.complex64], ids=str
 )

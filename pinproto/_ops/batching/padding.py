@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from .errors import Path, fix, where
 from .ragged import Rows, aligned, as_tensors, empty_dtype, joined_at_once, lengths_along
 
 _SHORT_BYTES = 1 << 11  # samples up to this size are padded by a masked write
+_UNMAPPED_BYTES = 32 << 20  # from this size, glibc gives pages that have never been touched
 _FEW = 128  # up to this many rows, a mask is made sooner from bytes than by torch
 # The dtypes that torch has that write for.
 _SCATTERED = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -93,6 +95,8 @@ def _interleaved(
     pieces[data::2], pieces[1 - data :: 2] = tensors, map(margins.__getitem__, counts)
     shape = (len(counts), width, *row)
     out = assembler.out(tensors, shape)
+    if out is None and _is_worth_touching(tensors, shape):
+        out = first.new_zeros(shape)
     try:
         if out is None:
             out = torch.cat(pieces).view(shape)
@@ -107,6 +111,16 @@ def _interleaved(
     if mask is not None and policy.dim is None:
         mask = mask.view(*mask.shape, *[1] * len(row)).expand(shape).contiguous()
     return Padded(out, lengths, mask)
+
+
+def _is_worth_touching(tensors: Sequence[Tensor], shape: tuple[int, ...]) -> bool:
+    """Page faults cost more than the copy. A fill takes them on every thread, and `cat` on one."""
+    return (
+        math.prod(shape) * tensors[0].itemsize >= _UNMAPPED_BYTES
+        and tensors[0].is_cpu
+        and torch.get_num_threads() > 1
+        and not any(tensor.requires_grad for tensor in tensors)
+    )
 
 
 def _scattered(rows: Rows, policy: Pad, assembler: Assembler, path: Path) -> Padded:
