@@ -93,6 +93,18 @@ def test_copy_into_coalesces():
     assert (used.h2d, used.host_waits) == (1, 0)
 
 
+@pytest.mark.simulator
+@pytest.mark.parametrize("origin", ["cpu", "cuda"])
+def test_copy_into_gives_each_dtype_of_the_target_its_own_kernel(origin):
+    """One kernel for both would write floats as halves on torch 2.6."""
+    source = [torch.full((4,), float(n), device=origin) for n in range(12)]
+    target = [torch.zeros(4, dtype=dtype, device="cuda") for dtype in [torch.half, torch.float] * 6]
+    with cudasim.counting() as used:
+        pinproto.copy_into(target, source)
+    assert (used.kernels, used.d2d) == (2, 0)
+    assert [t.tolist() for t in target] == [t.tolist() for t in source]
+
+
 @pytest.mark.parametrize(
     ("rest", "message"),
     [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -39,7 +40,7 @@ def copy_into(
             elif device.type == "cpu" and origin.type == "cuda":
                 route.download()
             else:
-                route.copy_in_place()
+                route.copy_directly()
     if not non_blocking:
         for origin, device in routes:
             if origin.type == "cpu" and device.type == "cuda":
@@ -80,7 +81,7 @@ class _Route:
                         for pack, flat in upload_packs(self.sources, gpu, NO_CAST, may_wait)
                     ]
                 for indexes, views in arrived:
-                    self._write_all(indexes, list(views))
+                    self._write_all(indexes, views)
                     left.difference_update(indexes)
         for index in sorted(left):
             self._write(index, self.sources[index], non_blocking=True)
@@ -95,23 +96,28 @@ class _Route:
         for index in sorted(set(range(len(self.sources))).difference(small)):
             self._write(index, self.sources[index])
 
-    def copy_in_place(self) -> None:
-        by_dtype: defaultdict[torch.dtype, list[int]] = defaultdict(list)
-        for index, source in enumerate(self.sources):
-            by_dtype[source.dtype].append(index)
-        for indexes in by_dtype.values():
-            self._write_all(indexes, [self.sources[i] for i in indexes])
+    def copy_directly(self) -> None:
+        self._write_all(range(len(self.sources)), self.sources)
 
-    def _write_all(self, indexes: list[int], values: list[Tensor]) -> None:
-        targets = [self.targets[i] for i in indexes]
-        both = targets + values
-        if both and all(type(t) is Tensor and t.dtype in BATCHED_DTYPES for t in both):
-            try:
-                return copy_all(targets, values)
-            except RuntimeError:
-                pass  # one at a time, which tells whom to blame
+    def _write_all(self, indexes: Iterable[int], values: Iterable[Tensor]) -> None:
+        # Older releases' batched kernel writes every target as if it had the first one's dtype.
+        by_dtypes: defaultdict[tuple[torch.dtype, ...], dict[int, Tensor]] = defaultdict(dict)
         for index, value in zip(indexes, values, strict=True):
-            self._write(index, value)
+            by_dtypes[self.targets[index].dtype, value.dtype][index] = value
+        for dtypes, group in by_dtypes.items():
+            if not (BATCHED_DTYPES.issuperset(dtypes) and self._write_together(group)):
+                for index, value in group.items():
+                    self._write(index, value)
+
+    def _write_together(self, values: dict[int, Tensor]) -> bool:
+        targets, sources = [self.targets[i] for i in values], list(values.values())
+        if not all(type(tensor) is Tensor for tensor in targets + sources):
+            return False
+        try:
+            copy_all(targets, sources)
+        except RuntimeError:
+            return False  # one at a time then tells whom to blame
+        return True
 
     def _write(self, index: int, value: Tensor, non_blocking: bool = False) -> None:
         try:
