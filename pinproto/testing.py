@@ -355,7 +355,9 @@ def _same_value(old: Any, new: Any) -> bool:
     has_parts = not issubclass(cls, NEVER_DATA) and next(contents(old), None) is not None
     if has_parts or _compares_by_identity(cls) or callable(old) or issubclass(cls, Tensor):
         return not issubclass(cls, Enum) and old is not _MISSING
-    equal: Any = getattr(old, "shape", None) == getattr(new, "shape", None) and old == new
+    if getattr(old, "shape", None) != getattr(new, "shape", None):
+        return False
+    equal: Any = (old == new) | ((old != old) & (new != new))  # NaN equals NaN
     return bool(equal.all() if hasattr(equal, "all") else equal)
 
 

@@ -104,6 +104,10 @@ def test_a_sound_type_passes_and_is_left_as_it_was():
     assert all(vars(example)[name] is value for name, value in before.items())
 
 
+def test_nan_is_not_taken_for_a_change():
+    check_container({"x": torch.ones(1), "score": float("nan"), "scores": np.array([np.nan, 1])})
+
+
 def test_a_registration_that_misses_a_tensor_fails_unless_that_is_meant():
     def join(obj, parts):
         vars(new := copy.copy(obj)).update(parts)
