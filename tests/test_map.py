@@ -49,6 +49,13 @@ def test_map_tensors_keeps_classes_and_attributes():
     assert ragged.values().tolist() == [2, 2, 2] and ragged.offsets().tolist() == [0, 1, 3]
 
 
+def test_map_tensors_keeps_the_parameter_that_fn_returns():
+    old, new = torch.nn.Parameter(torch.ones(1)), torch.nn.Parameter(torch.zeros(1))
+    old.decays = False
+    (mapped,) = pinproto.map_tensors(lambda _: new, [old])
+    assert mapped is new and mapped.decays is False
+
+
 def test_gradients_flow_through_map_tensors():
     leaf = torch.ones(2).as_subclass(Labelled).requires_grad_()
     pinproto.map_tensors(lambda t: t * 3, Sample(leaf)).x.sum().backward()
@@ -129,6 +136,23 @@ def test_copy_into_refuses_packed_sequences_of_other_lengths():
     assert torch.equal(target.data, source.data)
     with pytest.raises(ValueError, match="batch_sizes"):
         pinproto.copy_into([target], [packed(2, 2)])
+
+
+@pytest.mark.parametrize("notes_bounds", [False, True])
+def test_copy_into_refuses_rows_that_a_jagged_target_would_cut_short(notes_bounds):
+    def rows(values, offsets, *bounds):
+        offsets = torch.tensor(offsets)
+        return {"x": torch.nested.nested_tensor_from_jagged(values, offsets, None, 1, *bounds)}
+
+    source = rows(torch.arange(1.0, 5), [0, 1, 4], *((1, 3) if notes_bounds else ()))
+    for bounds in (1, 2), (2, 3):
+        target = rows(torch.zeros(4), [0, 2, 4], *bounds)
+        with pytest.raises(ValueError, match=r'batch\["x"\] has min_seqlen=. and max_seqlen'):
+            pinproto.copy_into(target, source)
+        assert not target["x"].values().any()
+    target = rows(torch.zeros(4), [0, 2, 4], 1, 3)
+    pinproto.copy_into(target, source)
+    assert target["x"].to_padded_tensor(0).tolist() == [[1, 0, 0], [2, 3, 4]]
 
 
 def test_one_target_takes_no_two_values():

@@ -25,10 +25,15 @@ def jagged_like(source: Any, values: Tensor, offsets: Tensor, lengths: Tensor | 
     internals._tensor_symint_registry[new] = internals.get_tensor_symint(old)
     dim = source._ragged_idx
     if values.requires_grad:
-        bounds = source._maybe_min_seqlen, source._maybe_max_seqlen
+        bounds = noted_bounds(source)
         return torch.nested.nested_tensor_from_jagged(values, offsets, lengths, dim, *bounds)
     cache = dict(source._metadata_cache)
     jagged: Tensor = type(source)(
         values, offsets, lengths=lengths, _ragged_idx=dim, _metadata_cache=cache
     )
     return jagged
+
+
+def noted_bounds(jagged: Any) -> tuple[int | None, int | None]:
+    """The least and the greatest length, if known. Padding and attention trust them."""
+    return jagged._maybe_min_seqlen, jagged._maybe_max_seqlen

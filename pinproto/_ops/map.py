@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
+from .._compat.jagged import noted_bounds
 from .._transfer import copying
 from .._tree.flatten import Flat
 from .._tree.handlers import Inner
@@ -103,6 +105,7 @@ def copy_into(target: object, source: object, *, non_blocking: bool = False) -> 
                 f"and {_shape(new)} in the source"
             )
     _check_layouts(into, out_of)
+    _check_jagged_bounds(into, out_of)
     if len(set(map(id, into.tensors))) < len(sources):
         _check_repeats(into, sources)
     copying.copy_into(into.tensors, sources, non_blocking, out_of.blame)
@@ -138,6 +141,30 @@ def _check_layouts(target: Flat, source: Flat) -> None:
                 f"{target.path_of(keys)} is {old} in the target and {new} in the source, "
                 "so the target would misread the new tensors"
             )
+
+
+def _check_jagged_bounds(target: Flat, source: Flat) -> None:
+    wanted = target.nested_tensors()
+    offered = {_named(keys): new for keys, new in source.nested_tensors().items()} if wanted else {}
+    for keys, old in wanted.items():
+        least, most = noted_bounds(old) if old.layout is torch.jagged else (None, None)
+        if old.is_meta or (least is None and most is None):
+            continue
+        for length in _extreme_lengths(offered[_named(keys)]):
+            if length < (least or 0) or (most is not None and length > most):
+                raise ValueError(
+                    f"{target.path_of(keys)} has min_seqlen={least} and max_seqlen={most} in the "
+                    f"target, so it would misread the source's rows of length {length}. Make the "
+                    "target with wider bounds, by torch.nested.nested_tensor_from_jagged."
+                )
+
+
+def _extreme_lengths(jagged: Any) -> list[int]:
+    least, most = noted_bounds(jagged)
+    if least is not None and most is not None:  # reading the lengths may wait for a GPU
+        return [least, most]
+    lengths = jagged.offsets().diff() if jagged.lengths() is None else jagged.lengths()
+    return [int(length) for length in lengths.aminmax()] if len(lengths) else []
 
 
 def _check_repeats(target: Flat, sources: list[Tensor]) -> None:

@@ -44,6 +44,12 @@ class Flat(Walk):
         keys = keys_to(self._root, {id(parts) for parts, _, _ in found})
         return (((*keys[id(parts)], key)[1:], layout) for parts, key, layout in found)
 
+    def nested_tensors(self) -> dict[tuple[Any, ...], Tensor]:
+        """Each nested tensor that was taken apart, by the keys that lead to it."""
+        found = [join for join in self._joins if join.handler.is_tensor and join.obj.is_nested]
+        keys = keys_to(self._root, {id(join.parts) for join in found})
+        return {keys[id(join.parts)][1:]: join.obj for join in found}
+
     def call_methods(self, call_one: Callable[[Call], Any]) -> None:
         """Replace each object that has its own method with `call_one(call)`."""
         for call in self.calls:

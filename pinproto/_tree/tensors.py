@@ -47,6 +47,8 @@ def as_users_see_it(cls: type[Tensor], handler: Container) -> Container:
             return handler.join(obj, parts)
         if type(data) is not cls:
             return data
+        if isinstance(data, torch.nn.Parameter) and data is not obj:  # a rebuilt one is no leaf
+            return keep_attributes(obj, data, {k: v for k, v in parts.items() if k is not DATA})
         # The function may have set attributes, as resizing boxes sets their canvas size.
         new = handler.join(obj, parts | {DATA: plain_data(data)})
         return state_of(cls).write(new, _changed_attributes(obj, data))
