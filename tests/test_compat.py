@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from pinproto._compat import compiler, cuda, jagged, loading, pytree, tensors, transfer
 
-from .support import GPU
+from .support import GPU, run_python
 
 
 @pytest.mark.parametrize("device", ["cpu", GPU])
@@ -84,3 +84,27 @@ def test_tables():
     assert default_collate([torch.ones(1)]).shape == (1, 1)
     assert pytree.PYTREE_NODES[list].flatten_fn([1]) == ([1], None)
     assert not cuda.forked_after_cuda()
+
+
+def test_missing_names_cost_their_features_and_not_the_import():
+    run_python(
+        """
+        import sys, pytest, torch, torch._compile, torch._dynamo
+
+        del torch._C._nn.flatten_dense_tensors, torch._C._nn.unflatten_dense_tensors
+        del torch._foreach_copy_, torch._C.DisableTorchFunctionSubclass
+        del torch._compile._disable_dynamo, torch.utils._pytree.SUPPORTED_NODES
+        del torch.utils.data._utils
+        for name in "", ".collate", ".worker":
+            sys.modules[f"torch.utils.data._utils{name}"] = None
+        import pinproto, pinproto._compat.workers
+
+        batch = pinproto.collate([{"x": torch.ones(2)}] * 3)
+        assert pinproto.to(batch, "meta")["x"].shape == (3, 2)
+        pinproto.copy_into(batch, {"x": torch.zeros(3, 2)})
+        assert not batch["x"].any()
+        with pytest.raises(NotImplementedError, match="needs torch._C.DisableTorchFunctionSub"):
+            pinproto.to(torch.nn.Parameter(torch.ones(1)), "meta")
+        """,
+        cuda=False,
+    )

@@ -1,13 +1,13 @@
-"""`PackedSequence`, jagged nested tensors and `DTensor`."""
+"""torch's own types, such as `PackedSequence`, jagged nested tensors and `DTensor`."""
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 from torch.nn.utils.rnn import PackedSequence
 
 from .. import register
+from .._compat.distributed import with_local_shard
 from .._compat.jagged import JAGGED_CLASS, jagged_like, jagged_values
 from ..extend import (
     DATA,
@@ -68,8 +68,4 @@ def _join_distributed(obj: Any, parts: dict[Any, Any]) -> Any:
     if DATA in parts:
         data = parts.pop(DATA)
         return keep_attributes(obj, obj.clone() if data is obj else data, parts)
-    # `from_local` would move the data back to the mesh's device type.
-    local, spec = parts.pop(_LOCAL), obj._spec
-    if local.dtype != obj.dtype:
-        spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
-    return keep_attributes(obj, type(obj)(local, spec, requires_grad=False), parts)
+    return keep_attributes(obj, with_local_shard(obj, parts.pop(_LOCAL)), parts)

@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data._utils import collate as _stock
 
-COLLATE_TABLE: dict[Any, Callable[..., Any]] = getattr(_stock, "default_collate_fn_map", {})
+from . import private
+
+_STOCK = "torch.utils.data._utils.collate"
+COLLATE_TABLE: dict[Any, Callable[..., Any]] = private(f"{_STOCK}:default_collate_fn_map", {})
 _STOCK_KEYS = ("Tensor", "ndarray", "float", "int", "str", "bytes")
 _STOCK_TABLE = {
     key: function
     for key, function in COLLATE_TABLE.items()
-    if getattr(function, "__module__", None) == _stock.__name__
+    if getattr(function, "__module__", None) == _STOCK
     and (isinstance(key, tuple) or key.__name__ in _STOCK_KEYS)
 }
 

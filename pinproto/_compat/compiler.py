@@ -8,15 +8,16 @@ from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 from torch import Tensor
-from torch._compile import _disable_dynamo
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import disable, is_dynamo_compiling
+
+from . import private
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def outside_graph(function: F) -> F:
     """`torch.compiler.disable`, without the second that importing the compiler takes."""
-    return cast(F, _disable_dynamo(function))
+    return cast(F, private("torch._compile:_disable_dynamo", disable)(function))
 
 
 def constant_in_graph(function: F) -> F:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
-from torch.utils._pytree import SUPPORTED_NODES
+from typing import Any
 
-PYTREE_NODES = SUPPORTED_NODES
+from . import private
+
+PYTREE_NODES: dict[type, Any] = private("torch.utils._pytree:SUPPORTED_NODES", {})

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import private
+
 _C: Any = torch._C
-ignoring_subclasses = _C.DisableTorchFunctionSubclass
-make_subclass: Callable[[Any, Tensor, bool], Tensor] = (
-    Tensor._make_subclass
-)  # unlike `as_subclass`, no view
+ignoring_subclasses = private("torch._C:DisableTorchFunctionSubclass")
+# Unlike `as_subclass`, it makes no view.
+make_subclass: Callable[[Any, Tensor, bool], Tensor] = private("torch:Tensor._make_subclass")
 # Named tensors exist in older releases only.
 has_names: Callable[[Tensor], bool] | None = getattr(Tensor, "has_names", None)
 

@@ -11,10 +11,14 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from . import private
+
 _C: Any = torch._C
-flatten: Callable[[Sequence[Tensor]], Tensor] = _C._nn.flatten_dense_tensors
-unflatten: Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]] = _C._nn.unflatten_dense_tensors
-copy_all: Callable[[list[Tensor], list[Tensor]], None] = torch._foreach_copy_
+flatten: Callable[[Sequence[Tensor]], Tensor] = private("torch._C:_nn.flatten_dense_tensors")
+unflatten: Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]] = private(
+    "torch._C:_nn.unflatten_dense_tensors"
+)
+copy_all: Callable[[list[Tensor], list[Tensor]], None] = private("torch:_foreach_copy_")
 
 
 def _allocate_and_copy(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import SimpleNamespace
 
-from torch.utils.data._utils import worker
+from . import private
 
-_worker: Any = worker
+_worker = private("torch.utils.data._utils.worker", SimpleNamespace())
 
 
 @contextmanager
