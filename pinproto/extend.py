@@ -48,18 +48,37 @@ T = TypeVar("T")
 
 
 def attributes(obj: object) -> dict[str, Any]:
-    """A new dict of what is in the `__dict__` and slots of `obj`. No property runs."""
+    """A new dict of what is in the `__dict__` and slots of `obj`. No property runs.
+
+    Examples:
+        >>> from types import SimpleNamespace
+        >>> attributes(SimpleNamespace(rate=8))
+        {'rate': 8}
+    """
     return state_of(type(obj)).read(obj)
 
 
 def set_attributes(obj: T, values: Mapping[str, Any]) -> T:
-    """Set `values` on `obj`, frozen or not, without running its `__setattr__`. Returns `obj`."""
+    """Set `values` on `obj`, frozen or not, without running its `__setattr__`. Returns `obj`.
+
+    Examples:
+        >>> from types import SimpleNamespace
+        >>> set_attributes(SimpleNamespace(rate=8), {"rate": 16})
+        namespace(rate=16)
+    """
     state_of(type(obj)).write(obj, {**values})
     return obj
 
 
 def copy_with(obj: T, values: Mapping[str, Any]) -> T:
-    """A shallow copy of `obj` with these attributes replaced. Its constructor does not run."""
+    """A shallow copy of `obj` with these attributes replaced. Its constructor does not run.
+
+    Examples:
+        >>> from types import SimpleNamespace
+        >>> clip = SimpleNamespace(name="a", rate=8)
+        >>> copy_with(clip, {"rate": 16}), clip.rate
+        (namespace(name='a', rate=16), 8)
+    """
     state = state_of(type(obj))
     new: T = state.write(state.blank(obj), {**state.read(obj), **values})
     return new

@@ -35,7 +35,12 @@ __all__ = [
 
 
 class Policy:
-    """The base of all policies. An operation ignores those that are about something else."""
+    """The base of all policies. A move ignores those about batching, and the reverse.
+
+    Examples:
+        >>> Pad().about, Host().about
+        ('batching', 'moving')
+    """
 
     about: ClassVar[Literal["moving", "batching"]] = "batching"
 
@@ -159,14 +164,27 @@ class Shared(Policy):
 
 @dataclass(frozen=True)
 class Host(Policy):
-    """The field is never moved off the CPU, and never cast."""
+    """The field is never moved off the CPU, and never cast.
+
+    Examples:
+        >>> import torch, pinproto
+        >>> pinproto.to({"lengths": torch.tensor([3])}, "meta", fields={"lengths": Host()})
+        {'lengths': tensor([3])}
+    """
 
     about = "moving"
 
 
 @dataclass(frozen=True)
 class KeepDtype(Policy):
-    """The field is moved, but never cast."""
+    """The field is moved, but never cast.
+
+    Examples:
+        >>> import torch, pinproto
+        >>> fields = {"boxes": KeepDtype()}
+        >>> pinproto.to({"boxes": torch.tensor([2049.0])}, "cpu", dtype=torch.half, fields=fields)
+        {'boxes': tensor([2049.])}
+    """
 
     about = "moving"
 

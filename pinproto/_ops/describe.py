@@ -40,6 +40,12 @@ class Part:
         not_pinned: Likewise for `pin_memory`.
         advice: For such a tensor, the fix.
         children: The parts directly inside it.
+
+    Examples:
+        >>> import torch, pinproto
+        >>> part = pinproto.describe({"x": torch.ones(2)})['batch["x"]']
+        >>> part.type, part.dtype, part.device
+        ('Tensor', torch.float32, device(type='cpu'))
     """
 
     path: str
@@ -65,7 +71,13 @@ class Part:
 
 @dataclass(repr=False)
 class Report:
-    """Prints as a tree, which needs the `describe` extra. Iterating gives every `Part`."""
+    """Prints as a tree, which needs the `describe` extra. Iterating gives every `Part`.
+
+    Examples:
+        >>> import torch, pinproto
+        >>> [part.path for part in pinproto.describe({"x": [torch.ones(2)]})]
+        ['batch', 'batch["x"]', 'batch["x"][0]']
+    """
 
     root: Part
 

@@ -120,7 +120,14 @@ def is_mutable_builtin(value: Any) -> bool:
 
 
 def unshared(value: Any) -> Any:
-    """A shallow copy of a dict, list, set or deque. Any other value is returned as it is."""
+    """A shallow copy of a dict, list, set or deque. Any other value is returned as it is.
+
+    Examples:
+        >>> names = ["a"]
+        >>> unshared(names).append("b")
+        >>> names
+        ['a']
+    """
     if type(value) is dict or type(value) is list:
         return value.copy()
     return copy.copy(value) if is_mutable_builtin(value) else value

@@ -28,6 +28,19 @@ class Inner:
         text: How a path shows it, such as `".offsets()"`. With none, the part is a store: its
             contents count as the object's own, in paths and for selectors.
         holds_attributes: For a store, whether paths show its keys as attributes.
+
+    Examples:
+        >>> import torch, pinproto
+        >>> from pinproto.extend import copy_with
+        >>> RAW = Inner("raw", ".raw")
+        >>> @pinproto.register(
+        ...     split=lambda obj: {RAW: obj.raw},
+        ...     join=lambda obj, parts: copy_with(obj, {"raw": parts[RAW]}),
+        ... )
+        ... class Encoded:
+        ...     raw = torch.ones(2)
+        >>> pinproto.to(Encoded(), "meta", skip="raw").raw.device
+        device(type='meta')
     """
 
     name: str
@@ -40,7 +53,20 @@ DATA = Inner("data")
 
 
 class RecordOnly:
-    """Wraps a part that only `record_stream` should reach, such as a cache that `join` drops."""
+    """Wraps a part that only `record_stream` should reach, such as a cache that `join` drops.
+
+    Examples:
+        >>> import torch, pinproto
+        >>> from pinproto.extend import copy_with
+        >>> @pinproto.register(
+        ...     split=lambda obj: {"points": obj.points, "centre": RecordOnly(obj.centre)},
+        ...     join=lambda obj, parts: copy_with(obj, parts | {"centre": None}),
+        ... )
+        ... class Cloud:
+        ...     points, centre = torch.ones(5, 3), torch.ones(3)
+        >>> len(pinproto.tensors(Cloud())), pinproto.to(Cloud(), "meta").centre
+        (1, None)
+    """
 
     __slots__ = ("part",)
 
@@ -52,6 +78,20 @@ class Layout:
     """Wraps a value that says how the object's tensors are read, such as a list of lengths.
 
     Nothing moves or changes it, so `copy_into` refuses a source whose value is different.
+
+    Examples:
+        >>> import torch, pinproto
+        >>> from pinproto.extend import copy_with
+        >>> @pinproto.register(
+        ...     split=lambda obj: {"values": obj.values, "lengths": Layout(obj.lengths)},
+        ...     join=lambda obj, parts: copy_with(obj, {"values": parts["values"]}),
+        ... )
+        ... class Rows:
+        ...     def __init__(self, lengths):
+        ...         self.values, self.lengths = torch.ones(sum(lengths)), lengths
+        >>> pinproto.copy_into(Rows([1, 2]), Rows([2, 1]))  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        ValueError: batch.lengths is [1, 2] in the target and [2, 1] in the source, ...
     """
 
     __slots__ = ("value",)

@@ -91,5 +91,15 @@ def check_signature(function: Callable[..., Any] | None, name: str, *arguments: 
 
 
 def unbatchable(*arguments: object) -> NoReturn:
-    """A hook that refuses, for a class whose fields cannot be batched or cut one by one."""
+    """A hook that refuses, for a class whose fields cannot be batched or cut one by one.
+
+    Examples:
+        >>> import pinproto
+        >>> @pinproto.register(collate=unbatchable)
+        ... class Mesh:
+        ...     pass
+        >>> pinproto.collate([Mesh(), Mesh()])  # doctest: +IGNORE_EXCEPTION_DETAIL
+        Traceback (most recent call last):
+        TypeError: ...
+    """
     raise TypeError("this type has no hook for that operation")

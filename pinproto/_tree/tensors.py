@@ -71,7 +71,12 @@ def labelled_tensor(cls: type[Tensor], label: str) -> Container:
 
 
 def plain_data(tensor: Tensor) -> Tensor:
-    """The tensor as a base-class one, which can join a coalesced copy."""
+    """The tensor as a base-class one, which can join a coalesced copy.
+
+    Examples:
+        >>> plain_data(torch.nn.Parameter(torch.ones(2), requires_grad=False))
+        tensor([1., 1.])
+    """
     with ignoring_subclasses():
         if tensor.layout is not torch.strided or tensor.is_nested:
             return tensor
@@ -79,7 +84,14 @@ def plain_data(tensor: Tensor) -> Tensor:
 
 
 def with_class_of(source: Tensor, data: Tensor) -> Tensor:
-    """`data` as a tensor of the class of `source`, without its attributes."""
+    """`data` as a tensor of the class of `source`, without its attributes.
+
+    Examples:
+        >>> class Depth(Tensor):
+        ...     pass
+        >>> with_class_of(torch.ones(2).as_subclass(Depth), torch.zeros(1))
+        Depth([0.])
+    """
     cls = type(source)
     # A moved parameter is a result to backpropagate through, as with `Tensor.to`.
     if type(data) is not Tensor or cls is Tensor or issubclass(cls, torch.nn.Parameter):
@@ -89,7 +101,14 @@ def with_class_of(source: Tensor, data: Tensor) -> Tensor:
 
 
 def keep_attributes(source: Tensor, new: Tensor, moved: Mapping[str, Any] | None = None) -> Any:
-    """Give `new` those attributes of `source` that it lacks. Those in `moved` take that value."""
+    """Give `new` those attributes of `source` that it lacks. Those in `moved` take that value.
+
+    Examples:
+        >>> depth = torch.ones(2)
+        >>> depth.unit = "m"
+        >>> keep_attributes(depth, depth * 2).unit
+        'm'
+    """
     if type(new) is not type(source):
         return new
     state = state_of(type(source))
@@ -101,7 +120,14 @@ def keep_attributes(source: Tensor, new: Tensor, moved: Mapping[str, Any] | None
 
 
 def added_attributes(wrapper: Tensor) -> dict[str, Any]:
-    """The public attributes of a wrapper subclass, but for the inner tensors that it names."""
+    """The public attributes of a wrapper subclass, but for the inner tensors that it names.
+
+    Examples:
+        >>> rows = torch.nested.nested_tensor([torch.ones(2)], layout=torch.jagged)
+        >>> rows.unit = "m"
+        >>> added_attributes(rows)
+        {'unit': 'm'}
+    """
     state = vars(wrapper)
     added = state and {name: value for name, value in state.items() if name[0] != "_"}
     # If it names none, any attribute may be its data.
