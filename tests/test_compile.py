@@ -135,3 +135,11 @@ def test_marked_inputs_parameters_and_arrays_need_no_graph_break():
 
     *moved, array = torch.compile(move, backend="eager", fullgraph=True)(x, np.ones(2))
     assert all(tensor.is_meta for tensor in moved) and array.tolist() == [1, 1]
+
+
+def test_a_bad_policy_is_refused_as_it_is_outside():
+    def move(batch):
+        return pinproto.to(batch, "meta", fields={"sizes": Host})
+
+    with pytest.raises(TypeError, match=r"write Host\(\)"):
+        torch.compile(move, backend="eager")({"sizes": torch.ones(1)})

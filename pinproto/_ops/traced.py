@@ -23,7 +23,7 @@ from .._tree.handlers import PLAIN, Container
 from .._tree.registry import REGISTRY
 from .._tree.search import ARRAY
 from .._tree.structures import structure_handler
-from ..fields import Fields, Host, KeepDtype
+from ..fields import Fields, Host, KeepDtype, Policy
 from .options import Skip, check_dtype, skipped_names
 
 
@@ -75,8 +75,7 @@ def traced_to(
         )
 
     def named(key: Any, value: Any, dtype: torch.dtype | None) -> Any:
-        given = policies.get(key, ())
-        kinds = [type(policy) for policy in (given if isinstance(given, tuple) else (given,))]
+        kinds = [type(policy) for policy in _as_tuple(policies.get(key, ()))]
         if key in names or (Host in kinds and target.type != "cpu"):
             return value
         return visit(value, None if Host in kinds or KeepDtype in kinds else dtype)
@@ -117,7 +116,14 @@ def traced_to(
             return new
         return eager(value, dtype)
 
-    # Storages are not known while tracing, and a path is not followed here.
-    if keep_sharing or not all([isinstance(selector, str) for selector in policies]):  # noqa: C419
+    if keep_sharing:  # storages are not known while tracing
         return eager(obj, dtype)
+    for selector, given in policies.items():
+        others = [policy for policy in _as_tuple(given) if not isinstance(policy, Policy)]
+        if others or not isinstance(selector, str):  # it reports mistakes, and follows paths
+            return eager(obj, dtype)
     return visit(obj, dtype)
+
+
+def _as_tuple(policies: Any) -> tuple[Any, ...]:
+    return policies if isinstance(policies, tuple) else (policies,)
