@@ -116,6 +116,25 @@ def test_policies_hold_inside_an_own_to(cls, options):
     assert fates(half({"k": cls()}, fields={"k": KeepDtype()})) == ["kept"] * 3
 
 
+def test_a_path_does_not_start_again_in_a_part_that_an_own_to_moves():
+    class Pair:
+        def __init__(self, a, b):
+            self.a, self.b = a, b
+
+        def to(self, device):
+            return Pair(pinproto.to(self.a, device), pinproto.to(self.b, device))
+
+    moved = half(Pair(BOX, {"a": BOX, "c": BOX}), fields={("a",): Host(), "c": KeepDtype()})
+    assert fates(moved) == ["host", "cast", "kept"]
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_a_repeated_subclass_is_shared_only_where_its_dtype_is_the_same(device):
+    boxes = BOX.as_subclass(type("Boxes", (torch.Tensor,), {}))
+    a, b, c = half([boxes] * 3, device, keep_sharing=True, fields={(1,): KeepDtype()})
+    assert a is c and (a.dtype, b.dtype) == (torch.bfloat16, torch.float)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -11,7 +11,8 @@ from torch import Tensor
 from .._compat.jagged import noted_bounds
 from .._transfer import copying
 from .._tree.flatten import Flat
-from .._tree.handlers import Inner
+from .._tree.handlers import Inner, Layout, RecordOnly
+from .._tree.search import holds_tensors
 
 T = TypeVar("T")
 
@@ -85,8 +86,8 @@ def copy_into(target: object, source: object, *, non_blocking: bool = False) -> 
         non_blocking: Do not wait for a copy to CUDA. Other copies are always complete on return.
 
     Raises:
-        ValueError: The paths, shapes or cached lengths differ, or one tensor would get two
-            values. Nothing has been written.
+        ValueError: The paths or shapes differ, something that the target has cached would go
+            stale, or one tensor would get two values. Nothing has been written.
 
     Examples:
         >>> import torch, pinproto
@@ -106,6 +107,7 @@ def copy_into(target: object, source: object, *, non_blocking: bool = False) -> 
             )
     _check_layouts(into, out_of)
     _check_jagged_bounds(into, out_of)
+    _check_caches(into)
     if len(set(map(id, into.tensors))) < len(sources):
         _check_repeats(into, sources)
     copying.copy_into(into.tensors, sources, non_blocking, out_of.blame)
@@ -129,8 +131,9 @@ def _source_order(target: Flat, source: Flat) -> list[int]:
 
 
 def _check_layouts(target: Flat, source: Flat) -> None:
-    wanted = list(target.layouts())
-    offered = {_named(keys): layout.value for keys, layout in source.layouts()} if wanted else {}
+    if not (wanted := list(target.parts_of_type(Layout))):
+        return
+    offered = {_named(keys): layout.value for keys, layout in source.parts_of_type(Layout)}
     for keys, layout in wanted:
         old, new = (
             value.tolist() if isinstance(value, Tensor) else value
@@ -140,6 +143,16 @@ def _check_layouts(target: Flat, source: Flat) -> None:
             raise ValueError(
                 f"{target.path_of(keys)} is {old} in the target and {new} in the source, "
                 "so the target would misread the new tensors"
+            )
+
+
+def _check_caches(target: Flat) -> None:
+    for keys, wrapped in target.parts_of_type(RecordOnly):
+        if holds_tensors(wrapped):
+            raise ValueError(
+                f"{target.path_of(keys)} holds tensors that copy_into cannot write, so they would "
+                "be stale. If it is a cache, map_tensors(lambda t: t, target) gives a target "
+                "without it, on the same memory."
             )
 
 

@@ -196,7 +196,7 @@ def move_batch(
     """
     outer = _unpassed()
     if outer is not None:
-        options = _combined(options, outer)
+        options = _combined(options, outer.options_for(obj))
     there = target if options.dtype is None and options.memory_format is None else None
     # An inner call sees only a part of the batch, so a name that it lacks is no mistake.
     flat = Flat(obj, "to", there, options.scope, target, check_names=outer is None)

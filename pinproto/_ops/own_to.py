@@ -22,9 +22,23 @@ from .._tree.selectors import NO_FIELDS, Scope
 from .._tree.walk import Call
 from .options import DEVICE_ONLY, MoveOptions
 
-# Set while an object's own `to` runs, to the options that it has no parameter for. They apply to
-# whatever it moves with `pinproto.to`.
-unpassed: ContextVar[MoveOptions | None] = ContextVar("unpassed", default=None)
+
+class Unpassed(NamedTuple):
+    """The options that the `to` of `owner` has no parameter for."""
+
+    owner: Any
+    options: MoveOptions
+
+    def options_for(self, batch: Any) -> MoveOptions:
+        """Paths start at the owner, so for a part of it they are put right afterwards."""
+        scope = self.options.scope
+        if batch is self.owner or scope is None or not scope.has_paths:
+            return self.options
+        return self.options._replace(scope=scope.without_paths or None)
+
+
+# Set while an object's own `to` runs. It applies to whatever that moves with `pinproto.to`.
+unpassed: ContextVar[Unpassed | None] = ContextVar("unpassed", default=None)
 _warned: WeakSet[type] = WeakSet()
 
 
@@ -53,7 +67,8 @@ def call_own_to(
         "memory_format": options.memory_format,
     }
     chosen = list(_chosen_tensors(obj, (), scope, device, set())) if scope else []
-    token = unpassed.set(_not_taken_by(method, offered, scope))
+    left = _not_taken_by(method, offered, scope)
+    token = unpassed.set(None if left is None else Unpassed(obj, left))
     try:
         moved = method(obj, device, non_blocking=overlaps, **offered)
     finally:

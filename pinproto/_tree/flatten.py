@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from operator import is_
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from .handlers import Layout
 from .parts import items_of, keys_to
 from .walk import Call, Walk
+
+T = TypeVar("T")
 
 
 class Flat(Walk):
@@ -33,16 +34,16 @@ class Flat(Walk):
             (*found[id(home)], key)[1:] for home, key in zip(self._homes, self._keys, strict=True)
         ]
 
-    def layouts(self) -> Iterator[tuple[tuple[Any, ...], Layout]]:
-        """Each part that is a `Layout`, with the keys that lead to it."""
+    def parts_of_type(self, cls: type[T]) -> Iterator[tuple[tuple[Any, ...], T]]:
+        """Each such part that a handler's `split` gave, with the keys that lead to it."""
         found = [
             (join.parts, key, part)
             for join in self._joins
             for key, part in items_of(join.parts)
-            if type(part) is Layout
+            if type(part) is cls
         ]
         keys = keys_to(self._root, {id(parts) for parts, _, _ in found})
-        return (((*keys[id(parts)], key)[1:], layout) for parts, key, layout in found)
+        return (((*keys[id(parts)], key)[1:], part) for parts, key, part in found)
 
     def nested_tensors(self) -> dict[tuple[Any, ...], Tensor]:
         """Each nested tensor that was taken apart, by the keys that lead to it."""
@@ -66,7 +67,7 @@ class Flat(Walk):
         homes, keys = self._homes, self._keys
         for index, tensor in enumerate(new):
             homes[index][keys[index]] = tensor
-        repeats: dict[int, Any] = {}
+        repeats: dict[tuple[int, Any], Any] = {}
         for join in self._joins:
             obj, before = join.obj, join.before
             if before and all(map(is_, before, join.parts.values())):
@@ -77,8 +78,8 @@ class Flat(Walk):
             except Exception as error:
                 self._add_path(error, join.home, join.key)
                 raise
-            if keep_repeats and before:
-                joined = repeats.setdefault(id(obj), joined)
+            if keep_repeats and before:  # `KeepDtype` may apply in one of its places only
+                joined = repeats.setdefault((id(obj), joined.dtype), joined)
             join.home[join.key] = joined
         return self._root[0]
 

@@ -102,6 +102,11 @@ class Scope:
         """The names that `skip` gave."""
         return frozenset(c.path[0] for c in self.choices if c.argument == "skip")
 
+    @property
+    def without_paths(self) -> Scope:
+        """The names, which hold at any depth."""
+        return self._unmatched.scope
+
     def extended(self, weaker: Scope) -> Scope:
         """This scope inside an object whose class registered `weaker`."""
         if not self._pending:

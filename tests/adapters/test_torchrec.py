@@ -53,3 +53,16 @@ def test_copy_into_refuses_to_leave_cached_lengths_stale():
     source = jagged.KeyedJaggedTensor(["a", "b"], torch.arange(5), torch.rand(5), LENGTHS.flip(0))
     with pytest.raises(ValueError, match="_length_per_key"):
         pinproto.copy_into(target, source.sync())
+
+
+def test_copy_into_refuses_to_leave_cached_features_stale():
+    def with_lengths(*lengths):
+        return jagged.KeyedJaggedTensor(["a", "b"], torch.arange(6), None, torch.tensor(lengths))
+
+    target, source = with_lengths(1, 2, 2, 1), with_lengths(2, 1, 1, 2).sync()
+    target.to_dict()
+    with pytest.raises(ValueError, match=r"batch\._jt_dict"):
+        pinproto.copy_into(target, source)
+    target = pinproto.map_tensors(lambda tensor: tensor, target)
+    pinproto.copy_into(target, source)
+    assert target["a"].offsets().tolist() == [0, 2, 3]
