@@ -8,6 +8,7 @@ import random
 import signal
 import sys
 import time
+import types
 import warnings
 
 import numpy as np
@@ -21,6 +22,8 @@ from .seeded import ORDERS, Noisy, NoisyStream, draws, noisy_collate
 from .support import GPU, Generated, eventually, is_numbered, numbered, our_warnings, run
 
 LEVEL = multiprocessing.RawArray("i", 1)
+settings = types.ModuleType("settings")
+settings.level = LEVEL
 
 
 def loader(order="shuffled", seed=7, dataset=None, **options):
@@ -126,17 +129,13 @@ def test_the_next_epoch_starts_before_it_is_asked_for_and_is_not_made_twice():
         assert dataset.count() <= 4 * (epoch + 1)
 
 
-@pytest.mark.parametrize("kind", ["tensor", "its array", "value", "raw value", "memmap", "global"])
+@pytest.mark.parametrize("kind", ["tensor", "its array", "value", "raw value", "memmap"])
 def test_a_dataset_that_the_user_can_change_in_the_workers_is_not_started_early(kind, tmp_path):
     class Curriculum(Noisy):
         def __getitem__(self, index):
             return int(self.level[0])
 
-    class FromGlobal(Noisy):
-        def __getitem__(self, index):
-            return LEVEL[0]
-
-    dataset = FromGlobal(4) if kind == "global" else Curriculum(4)
+    dataset = Curriculum(4)
     shared = {
         "tensor": torch.zeros(1).share_memory_(),
         "its array": torch.zeros(1).share_memory_().numpy(),
@@ -144,12 +143,74 @@ def test_a_dataset_that_the_user_can_change_in_the_workers_is_not_started_early(
         "raw value": multiprocessing.RawArray("i", 1),
         "memmap": np.memmap(tmp_path / "level", mode="w+", shape=1),
     }
-    dataset.level = shared.get(kind)
+    dataset.level = shared[kind]
     made = pinproto.DataLoader(dataset, None, seed=0, num_workers=2, persistent_workers=True)
     for level in range(5):
-        shared.get(kind, LEVEL)[0] = level
+        shared[kind][0] = level
         assert list(made) == [level] * 4
         time.sleep(0.02)  # in which an early start would read
+
+
+class FromGlobal(Noisy):
+    def __getitem__(self, index):
+        return LEVEL[0]
+
+
+class FromBase(FromGlobal):
+    def __getitem__(self, index):
+        return super().__getitem__(index)
+
+
+class FromClass(Noisy):
+    level = LEVEL
+
+    def __getitem__(self, index):
+        return self.level[0]
+
+
+class FromHelper(Noisy):
+    @property
+    def level(self):
+        return self.read()
+
+    def read(self):
+        return max(LEVEL[0] for _ in range(2))
+
+    def __getitem__(self, index):
+        return self.level
+
+
+class FromModule(Noisy):
+    def __getitem__(self, index):
+        return settings.level[0]
+
+
+class FromInit(Noisy):
+    def __getitem__(self, index):
+        return self.level[0]
+
+
+def attach_level(_):
+    data.get_worker_info().dataset.level = LEVEL
+
+
+@pytest.mark.parametrize("cls", [FromGlobal, FromBase, FromClass, FromHelper, FromModule, FromInit])
+def test_shared_memory_is_found_however_the_dataset_comes_by_it(cls):
+    options = {"worker_init_fn": attach_level if cls is FromInit else None, "seed": 0}
+    made = pinproto.DataLoader(cls(4), None, num_workers=1, persistent_workers=True, **options)
+    for LEVEL[0] in range(3):
+        assert list(made) == [LEVEL[0]] * 4
+        time.sleep(0.02)
+
+
+def test_an_event_that_is_set_between_epochs_shows_in_the_next():
+    event = multiprocessing.Event()
+    dataset = Generated(4, lambda _: event.is_set())
+    made = pinproto.DataLoader(dataset, None, seed=0, num_workers=1, persistent_workers=True)
+    assert not any(made)
+    time.sleep(0.05)
+    event.set()
+    assert all(made)
 
 
 @pytest.mark.parametrize("seed", [None, 0])

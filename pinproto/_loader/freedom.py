@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-from multiprocessing import managers, shared_memory, sharedctypes
+from multiprocessing import managers, shared_memory, sharedctypes, synchronize
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from .scheduler import Policy
 
 _SHARED = (
     *(managers.BaseProxy, sharedctypes.SynchronizedBase, shared_memory.SharedMemory, mmap.mmap),
+    synchronize.SemLock,  # of every event and queue
     ctypes.Array.__base__ or ctypes.Array,  # of every ctypes value
 )
 
@@ -47,11 +48,12 @@ def policy_for(loader: data.DataLoader[Any], job: Job, samplers: Samplers) -> Po
 
 def may_start_early(loader: data.DataLoader[Any], job: Job, policy: Policy) -> bool:
     """Whether the next epoch's batches may be made before the user has begun it."""
+    in_workers = [job.dataset, job.collate_fn, job.worker_init_fn]
     return (
         loader.persistent_workers
         and policy.any_worker
         and policy.may_deepen
-        and not any(map(_can_change_in_workers, reachable([job.dataset, job.collate_fn])))
+        and not any(map(_can_change_in_workers, reachable(in_workers)))
     )
 
 

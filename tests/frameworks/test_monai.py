@@ -42,6 +42,16 @@ class ByName(data.Dataset):
         return self.transforms["train"](blank())
 
 
+class InAHelper(ByName):
+    augment = noise()
+
+    def __getitem__(self, index):
+        return self.views()[0]
+
+    def views(self):
+        return [self.augment(blank()) for _ in range(2)]
+
+
 class Stream(monai.data.IterableDataset):
     def __init__(self):
         super().__init__([blank() for _ in range(6)], noise())
@@ -58,6 +68,7 @@ DATASETS = {
         data.ConcatDataset([Generated(0, int)] * 70 + [plain()]), range(6)
     ),
     "by name": ByName,
+    "helper": InAHelper,
     "closure": in_a_closure,
     "stream": Stream,
 }
