@@ -70,6 +70,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     _snapshot_every = 0  # see `Job`; any other number makes the loader keep its position
     _dataset_epoch: int | None = None
+    _ranks_split_one_stream = False  # each reads all of it, so they must draw alike
 
     # Lightning rebuilds a loader from this signature, and from attributes of the same names.
     def __init__(
@@ -233,7 +234,7 @@ class DataLoader(data.DataLoader[T_co]):
             return None
         # Ranks that are given the same samples, as in tensor parallelism, must draw alike.
         rank = ranks()[0] if samplers.rank is None else samplers.rank
-        return Seeding(self.seed, rank, is_explicit=True)
+        return Seeding(self.seed, 0 if self._ranks_split_one_stream else rank, is_explicit=True)
 
     def _pass_as_torch_draws_it(self, samplers: Samplers, is_new: bool) -> tuple[Pass, int]:
         """The pass and the workers' seed, with each draw and `iter` in the order of torch's."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from accelerate import Accelerator
+from accelerate.data_loader import IterableDatasetShard
 from torch.utils import data
 
 from .._loader.loader import DataLoader
@@ -73,12 +74,10 @@ def prepare(accelerator: Accelerator, loader: DataLoader[Any]) -> data.DataLoade
         options |= {"device": device, "dtype": loader.dtype, "skip": loader.skip}
     with_our_loader(prepared, **options)
     inner = getattr(prepared, "base_dataloader", None)
-    if (
-        isinstance(inner, DataLoader)
-        and inner.batch_size is None
-        and inner.batch_sampler is not None
-    ):
-        inner._epochs = loader._epochs  # accelerate's `set_epoch` goes to that loader's sampler
+    if isinstance(inner, DataLoader):
+        inner._ranks_split_one_stream = isinstance(inner.dataset, IterableDatasetShard)
+        if inner.batch_size is None and inner.batch_sampler is not None:
+            inner._epochs = loader._epochs  # accelerate's `set_epoch` goes to that loader's sampler
     return prepared
 
 

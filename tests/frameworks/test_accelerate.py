@@ -108,6 +108,20 @@ def test_with_a_seed_the_ranks_share_out_one_order(monkeypatch):
     assert sorted(seen) == list(range(16))
 
 
+def test_with_a_seed_the_ranks_share_out_one_stream(monkeypatch):
+    class Shuffled(data.IterableDataset):
+        def __iter__(self):
+            return iter(torch.randperm(16).tolist())
+
+    settings = accelerate.DataLoaderConfiguration(dispatch_batches=False)
+    accelerator, seen = accelerate.Accelerator(cpu=True, dataloader_config=settings), []
+    for rank in range(2):
+        monkeypatch.setattr("pinproto._loader.loader.ranks", lambda rank=rank: (rank, 2))
+        vars(accelerator.state).update(num_processes=2, process_index=rank)
+        seen += torch.cat(list(prepare(accelerator, pinproto.DataLoader(Shuffled(), 2, seed=0))))
+    assert sorted(seen) == list(range(16))
+
+
 def test_what_cannot_be_kept_is_refused():
     accelerator = accelerate.Accelerator(cpu=True)
     for loader_class in data.DataLoader, pinproto.StatefulDataLoader:
