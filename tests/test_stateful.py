@@ -137,6 +137,17 @@ def test_a_sampler_with_a_state(sampler, workers):
     )
 
 
+@pytest.mark.parametrize("length", [8, 9])
+def test_torchdatas_distributed_sampler_whose_state_lags_until_its_first_index(length):
+    samplers = pytest.importorskip("torchdata.stateful_dataloader.sampler")
+
+    def make():
+        sampler = samplers.StatefulDistributedSampler(range(length), 2, 1)
+        return StatefulDataLoader(range(length), 2, sampler=sampler, collate_fn=list, seed=0)
+
+    assert_resumes_everywhere(make)
+
+
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
 @pytest.mark.parametrize(
     ("dataset", "every"),

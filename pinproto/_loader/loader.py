@@ -265,7 +265,7 @@ class DataLoader(data.DataLoader[T_co]):
             order: Order = StreamOrder(position)
         else:
             batches = self.batch_sampler is not None
-            order = SeededOrder(samplers, batches, seeding, position, is_stateful)
+            order = SeededOrder(samplers, batches, seeding, position, is_stateful, resumes)
         shared_seed = None
         if isinstance(self.dataset, data.IterDataPipe):
             shared_seed = seeding.derive(epoch, "pipes", by_rank=False) >> 64

@@ -48,7 +48,13 @@ class SeededOrder(Order):
     """Starts at `position`, and makes the sampler's draws depend on the seed and the epoch."""
 
     def __init__(
-        self, samplers: Samplers, batches: bool, seeding: Seeding, position: Position, saves: bool
+        self,
+        samplers: Samplers,
+        batches: bool,
+        seeding: Seeding,
+        position: Position,
+        saves: bool = False,
+        resumes: bool = False,
     ) -> None:
         self._samplers, self._has_batches, self._seeding = samplers, batches, seeding
         super().__init__(position.epoch, iter(()))
@@ -62,11 +68,12 @@ class SeededOrder(Order):
             self._source = samplers.stand_in(position.sampler_epoch)
         self._draws = True
         with keeping_generators():
-            self._start(position)
+            self._start(position, position.sampler_state if resumes else None)
         self._saves = saves and any(isinstance(x, Stateful) for x in (self._source, self._items))
-        if not position.sampler_reads:
-            position.sampler_state, position.sampler_is_behind = self._save(), False
-        self._state = position.sampler_state
+        self._state = position.sampler_state if position.sampler_reads else self._save()
+        # Until a generator has given an index, the sampler may still describe the pass before.
+        if not position.sampler_is_behind:
+            position.sampler_state = self._state
 
     def pull(self) -> Request | None:
         ahead = self._position.ahead
@@ -79,7 +86,7 @@ class SeededOrder(Order):
             return None
         now = self._position.sampler_epoch
         position = Position(self._epoch + 1, None if now is None else now + 1)
-        return SeededOrder(self._samplers, self._has_batches, self._seeding, position, saves=False)
+        return SeededOrder(self._samplers, self._has_batches, self._seeding, position)
 
     def _pull(self) -> Request | None:
         if self.has_ended:
@@ -115,8 +122,8 @@ class SeededOrder(Order):
         indices = list(islice(self._items, size))
         return _END if len(indices) < (size if samplers.outer.drop_last else 1) else indices
 
-    def _start(self, position: Position) -> None:
-        samplers, state = self._samplers, position.sampler_state
+    def _start(self, position: Position, state: bytes | None) -> None:
+        samplers = self._samplers
         if state is not None and position.sampler_is_behind:
             epoch = samplers.epoch
             self._open(state)

@@ -56,7 +56,7 @@ class Position:
         while (done := self.ahead.get(self.batches)) is not None:
             del self.ahead[self.batches]
             self.batches, self.samples = self.batches + 1, done.position + done.size
-            self.last = done
+            self.last, self.sampler_is_behind = done, False
             self.sampler_state, self.sampler_reads = done.sampler_state, done.sampler_reads
 
     def record(self, request: Request, worker: int, snapshot: bytes | None, job: Job) -> None:

@@ -183,9 +183,7 @@ class StatefulDataLoader(DataLoader[T_co]):
             position = _copy(last)  # so that the loaded one is still there if the pass fails
             position.epoch = epoch
             return position, True
-        position = self._following(None if resumes else last, epoch)
-        position.sampler_state, position.sampler_is_behind = None, False  # the sampler is there
-        return position, False
+        return self._following(None if resumes else last, epoch), False
 
     def _start_pass(self, owner: Owner | None) -> LoaderIterator:
         upcoming = self._epochs.upcoming
