@@ -339,3 +339,12 @@ def test_the_state_before_the_first_batch_rewinds_a_dataset_that_is_its_own_iter
     state, expected = loader.state_dict(), list(batches)
     loader.load_state_dict(state)
     assert list(loader) == expected and len(expected) == 9
+
+
+def test_ranks_with_different_shares_draw_differently_from_one_drawn_seed():
+    def draws_of(rank):
+        torch.manual_seed(0)
+        sampler = data.DistributedSampler(range(8), 2, rank)
+        return {sample[1] for sample in StatefulDataLoader(Noisy(8), None, sampler=sampler)}
+
+    assert len(draws_of(0) | draws_of(1)) == 8

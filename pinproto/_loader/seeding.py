@@ -24,7 +24,7 @@ _32_BITS = (1 << 32) - 1
 
 class Seeding(NamedTuple):
     seed: int
-    rank: int  # 0 for a drawn seed, which differs between ranks if their generators do
+    rank: int  # for a drawn seed, 0 unless a sampler has one: it differs if the generators do
     # A stateful loader that was given no seed draws one. It then promises exact resumes, but does
     # not take the freedom in scheduling that the user grants with a seed.
     is_explicit: bool

@@ -206,7 +206,8 @@ class StatefulDataLoader(DataLoader[T_co]):
             # A predictable sampler's generator is not used otherwise, but must still decide.
             generators = samplers.generators if samplers.is_predictable else []
             self._drawn_seed = draw_seed(next(iter(generators), self.generator))
-        return super()._seeding(samplers) or Seeding(self._drawn_seed or 0, 0, is_explicit=False)
+        drawn = Seeding(self._drawn_seed or 0, samplers.rank or 0, is_explicit=False)
+        return super()._seeding(samplers) or drawn
 
     def _fresh_workers(self) -> list[Progress]:
         return [Progress()] * max(1, self.num_workers)
