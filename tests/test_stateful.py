@@ -348,3 +348,24 @@ def test_ranks_with_different_shares_draw_differently_from_one_drawn_seed():
         return {sample[1] for sample in StatefulDataLoader(Noisy(8), None, sampler=sampler)}
 
     assert len(draws_of(0) | draws_of(1)) == 8
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_epoch_that_the_dataset_was_told_is_resumed(workers):
+    class Told(data.IterableDataset):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            return iter(range(10 * self.epoch, 10 * self.epoch + 3))
+
+    first, second = (StatefulDataLoader(Told(), None, num_workers=workers) for _ in range(2))
+    first.set_epoch(2)
+    second.load_state_dict(stored(first.state_dict()))
+    assert next(iter(second)) == 20
+    (third := StatefulDataLoader(Told(), None, num_workers=workers)).load_state_dict(
+        stored(second.state_dict())
+    )
+    assert list(third) == [21, 22]

@@ -69,7 +69,8 @@ class DataLoader(data.DataLoader[T_co]):
     """
 
     _snapshot_every = 0  # see `Job`; any other number makes the loader keep its position
-    _dataset_epoch: int | None = None
+    _dataset_epoch: int | None = None  # what `set_epoch` last told the dataset
+    _has_told_dataset = False  # since the latest pass began
     _ranks_split_one_stream = False  # each reads all of it, so they must draw alike
 
     # Lightning rebuilds a loader from this signature, and from attributes of the same names.
@@ -161,10 +162,9 @@ class DataLoader(data.DataLoader[T_co]):
             >>> next(iter(loader)).equal(second)
             True
         """
-        self._epochs.set(whole_number("epoch", epoch), Samplers(index_sampler(self)))
-        if (tell_dataset := getattr(self.dataset, "set_epoch", None)) is not None:
-            tell_dataset(epoch)
-            self._dataset_epoch = epoch
+        epoch = whole_number("epoch", epoch)
+        self._epochs.set(epoch, Samplers(index_sampler(self)))
+        self._tell_dataset(epoch)
 
     def stats(self, *, reset: bool = False) -> Stats:
         """Say whether the loop has been waiting for data, and why.
@@ -186,6 +186,11 @@ class DataLoader(data.DataLoader[T_co]):
         if reset:
             self._recorder.reset()
         return stats
+
+    def _tell_dataset(self, epoch: int) -> None:
+        if (set_epoch := getattr(self.dataset, "set_epoch", None)) is not None:
+            set_epoch(epoch)
+            self._dataset_epoch, self._has_told_dataset = epoch, True
 
     def _may_read_ahead(self) -> bool:
         is_seeded = self.seed is not None or bool(self._snapshot_every)
@@ -211,9 +216,9 @@ class DataLoader(data.DataLoader[T_co]):
             saved = new.position.first_epoch if new.position and new.resumes else None
             first_epoch = saved if saved is not None and self.persistent_workers else new.epoch
             owner = Owner(self._runner(self._job(base_seed, seeding, first_epoch), samplers))
-        else:
+        elif self._has_told_dataset:
             new.dataset_epoch = self._dataset_epoch  # the workers have older copies
-        self._dataset_epoch = None
+        self._has_told_dataset = False
         if new.position is not None:
             new.position.first_epoch = owner.runner.job.first_epoch
         try:
@@ -259,7 +264,7 @@ class DataLoader(data.DataLoader[T_co]):
     def _seeded_pass(self, samplers: Samplers, seeding: Seeding) -> Pass:
         epoch, sampler_epoch = self._epochs.begin(samplers, seeding.is_explicit)
         position, resumes = self._position_for(epoch)
-        position.sampler_epoch = sampler_epoch
+        position.sampler_epoch, position.dataset_epoch = sampler_epoch, self._dataset_epoch
         is_stateful = bool(self._snapshot_every)
         if isinstance(self.dataset, data.IterableDataset):
             order: Order = StreamOrder(position)

@@ -32,6 +32,7 @@ class Request:
 class Position:
     epoch: int
     sampler_epoch: int | None = None
+    dataset_epoch: int | None = None
     batches: int = 0  # all of the first so many were delivered
     samples: int = 0
     # Later ones that were delivered out of order. None until the sampler has given them again.

@@ -6,6 +6,7 @@ Version 1 is a dict of plain values, tensors, and what the dataset and the sampl
     setup          what the loader that loads it must have too; see `Setup`
     seed           the seed in use, which was drawn if `setup["seed"]` is None
     epoch          the pass under way, or the next one if `batches` is 0
+    dataset_epoch  what the loader's `set_epoch` had told the dataset; it may be absent
     batches        how many of its first batches were all delivered
     samples        how many samples those held
     also           the numbers of later batches that were delivered, with `in_order=False`
@@ -56,6 +57,7 @@ def encode(state: State) -> dict[str, Any]:
         "setup": state.setup._asdict(),
         "seed": state.seed,
         "epoch": position.epoch,
+        "dataset_epoch": position.dataset_epoch,
         "batches": position.batches,
         "samples": position.samples,
         "also": sorted(position.ahead),
@@ -90,6 +92,7 @@ def decode(stored: object) -> State:
         position = Position(
             epoch=int(stored["epoch"]),
             sampler_epoch=sampler["epoch"],
+            dataset_epoch=stored.get("dataset_epoch"),
             batches=int(stored["batches"]),
             samples=int(stored["samples"]),
             ahead=dict.fromkeys(stored["also"]),

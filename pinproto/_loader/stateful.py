@@ -131,6 +131,8 @@ class StatefulDataLoader(DataLoader[T_co]):
         if isinstance(last := self._iterator, LoaderIterator):
             last.close()  # the workers hold the seed, and datasets that have moved on
         self._iterator = self._one_behind = None
+        if position.dataset_epoch is not None:
+            self._tell_dataset(position.dataset_epoch)
         epochs.restore(position.epoch, position.sampler_epoch, state.user_sets_sampler, samplers)
         self._drawn_seed, self._position, self._is_loaded = state.seed, position, True
 
@@ -145,6 +147,7 @@ class StatefulDataLoader(DataLoader[T_co]):
             self._epochs.notice(samplers)
             position = self._following(position, self._epochs.upcoming)
             position.sampler_epoch = self._epochs.next_for_sampler(samplers)
+            position.dataset_epoch = self._dataset_epoch
             if not samplers.is_predictable:
                 position.generators = [generator.get_state() for generator in samplers.generators]
         by_user = self._epochs.user_sets_sampler
