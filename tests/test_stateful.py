@@ -24,7 +24,9 @@ def stored(state):
     return torch.load(file, weights_only=True)
 
 
-def assert_resumes_everywhere(make, passes=3, step=1, before_pass=lambda loader, epoch: None):
+def assert_resumes_everywhere(
+    make, passes=3, step=1, before_pass=lambda loader, epoch: None, again=False
+):
     """Take a state at each point of an undisturbed run, and go on from it with a new loader."""
     loader, events, states = make(), [], []
     states.append((stored(loader.state_dict()), 0, 0))
@@ -41,6 +43,10 @@ def assert_resumes_everywhere(make, passes=3, step=1, before_pass=lambda loader,
         if number % step and events[done - 1] != "end":
             continue
         (resumed := make()).load_state_dict(state)
+        if again:  # stopped once more, before its first batch
+            iter(resumed)
+            state = stored(resumed.state_dict())
+            (resumed := make()).load_state_dict(state)
         rest = []
         for epoch in range(first, passes):
             before_pass(resumed, epoch)
@@ -137,15 +143,16 @@ def test_a_sampler_with_a_state(sampler, workers):
     )
 
 
+@pytest.mark.parametrize("again", [False, True])
 @pytest.mark.parametrize("length", [8, 9])
-def test_torchdatas_distributed_sampler_whose_state_lags_until_its_first_index(length):
+def test_torchdatas_distributed_sampler_whose_state_lags_until_its_first_index(length, again):
     samplers = pytest.importorskip("torchdata.stateful_dataloader.sampler")
 
     def make():
         sampler = samplers.StatefulDistributedSampler(range(length), 2, 1)
         return StatefulDataLoader(range(length), 2, sampler=sampler, collate_fn=list, seed=0)
 
-    assert_resumes_everywhere(make)
+    assert_resumes_everywhere(make, again=again)
 
 
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])

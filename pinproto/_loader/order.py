@@ -70,10 +70,11 @@ class SeededOrder(Order):
         with keeping_generators():
             self._start(position, position.sampler_state if resumes else None)
         self._saves = saves and any(isinstance(x, Stateful) for x in (self._source, self._items))
-        self._state = position.sampler_state if position.sampler_reads else self._save()
-        # Until a generator has given an index, the sampler may still describe the pass before.
-        if not position.sampler_is_behind:
-            position.sampler_state = self._state
+        # Until a generator has given an index, the sampler may describe neither this pass nor the
+        # state that it was given. So a state that is known already stays.
+        if position.sampler_state is None:
+            position.sampler_state = self._save()
+        self._state = self._save() if position.sampler_is_behind else position.sampler_state
 
     def pull(self) -> Request | None:
         ahead = self._position.ahead
