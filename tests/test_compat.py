@@ -4,7 +4,17 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from pinproto._compat import compiler, cuda, jagged, loading, pytree, tensors, transfer
+from pinproto._compat import (
+    batching,
+    compiler,
+    cuda,
+    jagged,
+    loading,
+    pytree,
+    sources,
+    tensors,
+    transfer,
+)
 
 from .support import GPU, run_python
 
@@ -83,7 +93,14 @@ def test_tables():
     assert loading.collate_with([{"x": torch.ones(1)}], lambda batch, **_: "ours") == {"x": "ours"}
     assert default_collate([torch.ones(1)]).shape == (1, 1)
     assert pytree.PYTREE_NODES[list].flatten_fn([1]) == ([1], None)
-    assert not cuda.forked_after_cuda()
+
+
+def test_no_default_stands_in_for_a_missing_name():
+    assert cuda.forked_after_cuda is torch.cuda._is_in_bad_fork
+    assert batching.COLLATE_TABLE[torch.Tensor] and not batching.table_is_edited()
+    assert sources.is_one_pass_of_workers(iter(DataLoader([0], num_workers=1)))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        assert loading.is_profiling()
 
 
 def test_missing_names_cost_their_features_and_not_the_import():
