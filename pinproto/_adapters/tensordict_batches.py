@@ -11,6 +11,8 @@ from torch import Tensor
 
 from .. import collate, concat, register, select, uncollate
 
+_PLAIN = frozenset({Tensor, MemoryMappedTensor, torch.nn.Parameter})
+
 
 def register_hooks(cls: Any) -> None:
     register(cls, collate=_collate, select=_select, concat=_concat, size=_size)
@@ -51,9 +53,9 @@ def _check_keys(collections: list[Any], noun: str) -> None:
             raise ValueError(f"{noun} {has} has the key {key!r}, but {noun} {lacks} does not")
 
 
-def _may_be_rounded(merged: Any, sources: list[Any], key: Any) -> bool:
+def _may_be_rounded(merged: Any, values: list[Any]) -> bool:
     is_float = isinstance(merged, Tensor) and merged.is_floating_point()
-    return is_float and any(source.get(key).dtype != merged.dtype for source in sources)
+    return is_float and any(value.dtype != merged.dtype for value in values)
 
 
 def _with_classes(result: Any, sources: list[Any], redo: Callable[[list[Any]], Any]) -> Any:
@@ -61,12 +63,12 @@ def _with_classes(result: Any, sources: list[Any], redo: Callable[[list[Any]], A
     if not hasattr(result, "items") or hasattr(sources[0], "tensordicts"):
         return result
     for key, value in sources[0].items(True, True):
-        is_plain = type(value) in (Tensor, MemoryMappedTensor, torch.nn.Parameter)
         if not isinstance(value, Tensor) or value.is_nested:
             continue
-        if not is_plain or _may_be_rounded(result.get(key), sources, key):
+        values = [source.get(key) for source in sources]
+        if not _PLAIN.issuperset(map(type, values)) or _may_be_rounded(result.get(key), values):
             was_locked = result.is_locked
-            result.unlock_().set(key, redo([source.get(key) for source in sources]))
+            result.unlock_().set(key, redo(values))
             if was_locked:
                 result.lock_()
     return result

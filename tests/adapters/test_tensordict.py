@@ -111,3 +111,11 @@ def test_a_to_that_belongs_to_no_module_is_not_taken_for_tensordicts():
     to.__module__ = None
     pinproto.to(td.TensorDict(), "cpu")  # loads the adapter
     assert pinproto.to(type("Generated", (), {"to": to})(), "meta") == "own"
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_subclass_in_only_some_samples_is_refused(step):
+    labelled = torch.ones(1).as_subclass(type("Labelled", (torch.Tensor,), {}))
+    samples = [td.TensorDict(a=value) for value in (torch.ones(1), labelled)]
+    with pytest.raises(TypeError, match="mixed types"):
+        pinproto.collate(samples[::step])
