@@ -45,6 +45,7 @@ def main(count: int) -> None:
     if dist.get_rank() == 0:
         for result in pinproto.uncollate(everything, FIELDS):
             print(f"{result.name}: {len(result.boxes)} boxes")
+    dist.barrier()  # on torch 2.6, Gloo can hang if it is destroyed straight after a gather
     dist.destroy_process_group()
 
 
