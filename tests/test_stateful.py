@@ -376,3 +376,14 @@ def test_the_epoch_that_the_dataset_was_told_is_resumed(workers):
         stored(second.state_dict())
     )
     assert list(third) == [21, 22]
+
+
+@pytest.mark.parametrize("taken", [0, 1])
+def test_a_stream_that_was_broken_off_resumes_in_the_next_pass(taken):
+    first, second = (
+        StatefulDataLoader(ResumingStream(), None, snapshot_every_n_steps=2) for _ in range(2)
+    )
+    list(itertools.islice(first, 4))
+    list(itertools.islice(batches := iter(first), taken))
+    second.load_state_dict(stored(first.state_dict()))
+    assert list(second) == list(batches)

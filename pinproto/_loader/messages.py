@@ -62,13 +62,16 @@ class Progress(NamedTuple):
 
     snapshot: bytes | None = None  # a pickled `Snapshot`
     reads: tuple[int, ...] = (0,)  # batches read since then, in each pass
+    by_reading: Progress | None = None  # the way to a new snapshot from the one before
 
     def after_read(self, snapshot: bytes | None) -> Progress:
-        if snapshot is not None:
-            return Progress(snapshot)
-        return Progress(self.snapshot, (*self.reads[:-1], self.reads[-1] + 1))
+        by_reading = Progress(self.snapshot, (*self.reads[:-1], self.reads[-1] + 1))
+        return by_reading if snapshot is None else Progress(snapshot, (0,), by_reading)
 
     def in_next_pass(self, finished: bool) -> Progress:
+        # A dataset takes up a loaded state at its first read, which must be of the earlier pass.
+        if not finished and self.by_reading is not None:
+            return self.by_reading.in_next_pass(finished)
         # A finished pass made one more read, which ran what the dataset does after its last sample.
         return Progress(self.snapshot, (*self.reads[:-1], self.reads[-1] + finished, 0))
 
