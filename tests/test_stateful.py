@@ -387,3 +387,11 @@ def test_a_stream_that_was_broken_off_resumes_in_the_next_pass(taken):
     list(itertools.islice(batches := iter(first), taken))
     second.load_state_dict(stored(first.state_dict()))
     assert list(second) == list(batches)
+
+
+def test_the_state_follows_the_loop_and_not_a_peek_inside_it():
+    first, second = (StatefulDataLoader(range(9), None, True, seed=0) for _ in range(2))
+    batches = iter(first)
+    next(batches), next(iter(first)), next(batches)
+    second.load_state_dict(first.state_dict())
+    assert list(second) == list(batches)

@@ -51,6 +51,10 @@ class Runner:
     def can_go_on(self) -> bool:
         return not (self.is_closed or self._is_midway or self._failure)
 
+    @property
+    def position(self) -> Position | None:
+        return self._pass.position
+
     def begin(self, new: Pass) -> None:
         self._pass, self.delivered = new, 0
         self._recorder.begin_pass()

@@ -254,10 +254,16 @@ class _StatefulIterator(ListeningIterator):
         return state
 
     def _before_batch(self) -> None:
-        epochs = self._epochs
-        if self._position and (epochs.trainer_reads_ahead or epochs.holds_first_batch):
-            with suppress(ReferenceError):  # the loader is gone
-                self._loader._one_behind = _copy(self._position)
+        epochs, loader, position = self._epochs, self._loader, self._runner.position
+        try:
+            if position is None or loader._is_loaded:
+                return
+        except ReferenceError:  # the loader is gone
+            return
+        if loader._position is not position:  # another pass was opened meanwhile, as for a peek
+            loader._position = position
+        if epochs.trainer_reads_ahead or epochs.holds_first_batch:
+            loader._one_behind = _copy(position)
 
 
 def _copy(position: Position) -> Position:
