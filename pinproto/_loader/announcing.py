@@ -48,6 +48,7 @@ class ListeningIterator(LoaderIterator):
             return self._runner.next()
         except StopIteration:
             if told is None or told == self._epoch:
+                self._epochs.has_run_out = True
                 raise
         # The resumed pass had nothing left, and the trainer has moved on.
         self._epochs.renumber(told, self._epoch + 1)
@@ -71,6 +72,8 @@ class ListeningIterator(LoaderIterator):
             # The rest of a resumed pass is never dropped. A trainer that was stopped in the middle
             # of an epoch counts that rest as one more.
             epochs.confirm(told, self._epoch if self._is_resumed else told, self._samplers)
+        elif is_first:
+            epochs.note_first_batch(self._epoch)
         epochs.holds_first_batch = is_first and self._runner.job.is_iterable
         return told if is_first and self._is_resumed else None
 

@@ -126,6 +126,9 @@ class Epochs:
         self._announced: int | None = None  # until a pass has taken it up
         self._latest: int | None = None
         self._offset = 0  # from a trainer's numbers to ours
+        # A trainer may cycle a short loader within one of its epochs. We then count on from there.
+        self.has_run_out = False  # since the latest announcement
+        self._cycle: int | None = None
         # A trainer that took a stream's first batch before it announced any epoch is one batch
         # ahead of its training, and stays so. Lightning is, for a stream with no length.
         self.holds_first_batch = False
@@ -140,9 +143,16 @@ class Epochs:
 
     def announce(self, epoch: int) -> None:
         if epoch != self._latest:  # accelerate repeats the number after a `break`
+            if self._cycle is not None and epoch - 1 == self._latest:
+                self._offset = self._cycle + 1 - epoch
             self._announced = self._latest = epoch
+            self.has_run_out, self._cycle = False, None
         if self.trainer_reads_ahead is None:
             self.trainer_reads_ahead = self.holds_first_batch
+
+    def note_first_batch(self, epoch: int) -> None:
+        if self.has_run_out:
+            self._cycle = epoch
 
     def renumber(self, told: int, epoch: int) -> None:
         """What was announced is the next pass, which is `epoch`."""

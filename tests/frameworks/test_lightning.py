@@ -200,6 +200,17 @@ def test_a_seeded_loader_with_no_state_follows_lightnings_epoch(assert_resumes, 
     )
 
 
+@pytest.mark.parametrize("dataset", [Generated(3, noisy), Stream()], ids=["map", "stream"])
+def test_a_short_loader_that_lightning_cycles_does_not_repeat_its_draws(dataset):
+    class Cycling(Recorder):
+        def training_step(self, batches, number):
+            return super().training_step(batches[1], number)
+
+    short = pinproto.DataLoader(dataset, 2, seed=1)
+    seen = fit(Cycling(lambda: [data.DataLoader(range(9)), short])).seen
+    assert len({str(batch) for _, batch in seen}) == len(seen) == 9 * EPOCHS
+
+
 def test_a_resume_of_a_stream_with_a_length(assert_resumes):
     assert_resumes(lambda: StatefulDataLoader(SizedStream(), 2))
 
