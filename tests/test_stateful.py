@@ -391,7 +391,8 @@ def test_a_stream_that_was_broken_off_resumes_in_the_next_pass(taken):
 
 def test_the_state_follows_the_loop_and_not_a_peek_inside_it():
     first, second = (StatefulDataLoader(range(9), None, True, seed=0) for _ in range(2))
+    list(spent := iter(first))
     batches = iter(first)
-    next(batches), next(iter(first)), next(batches)
+    next(batches), next(iter(first)), next(batches), next(spent, None)
     second.load_state_dict(first.state_dict())
     assert list(second) == list(batches)

@@ -255,15 +255,15 @@ class _StatefulIterator(ListeningIterator):
 
     def _before_batch(self) -> None:
         epochs, loader, position = self._epochs, self._loader, self._runner.position
+        if position is None or position.is_finished or self._runner.is_closed:
+            return
         try:
-            if position is None or loader._is_loaded:
-                return
+            if loader._position is not position and not loader._is_loaded:
+                loader._position = position  # another pass was opened meanwhile, as for a peek
+            if epochs.trainer_reads_ahead or epochs.holds_first_batch:
+                loader._one_behind = _copy(position)
         except ReferenceError:  # the loader is gone
             return
-        if loader._position is not position:  # another pass was opened meanwhile, as for a peek
-            loader._position = position
-        if epochs.trainer_reads_ahead or epochs.holds_first_batch:
-            loader._one_behind = _copy(position)
 
 
 def _copy(position: Position) -> Position:
