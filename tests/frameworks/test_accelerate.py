@@ -19,11 +19,16 @@ from pinproto.frameworks.transformers import Trainer  # noqa: E402
 pytestmark = pytest.mark.filterwarnings("ignore:'pin_memory' argument")
 
 
-@pytest.fixture(autouse=True)
-def _fresh_accelerator():
-    yield
+def forget_accelerator():
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     accelerate.state.GradientState._reset_state()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerator():
+    forget_accelerator()  # its state is global, and other files make one too
+    yield
+    forget_accelerator()
 
 
 def sample(index):
