@@ -7,7 +7,6 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from inspect import getattr_static
 from itertools import islice
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -69,10 +68,12 @@ def _named_by(function: FunctionType) -> list[object]:
     """Its globals, defaults and closure. Functions of other modules are not followed."""
     own, names = function.__globals__, _names_in(function.__code__)
     named = {id(own[name]): own[name] for name in names if name in own}
-    parts: list[object] = list(named.values())
+    parts: list[Any] = list(named.values())
     for holder in parts:  # as in `settings.LEVEL`
         if issubclass(type(holder), ModuleType | type):
-            inner = (getattr_static(holder, name, None) for name in names)
+            # `vars` would make a lazy module load.
+            members = object.__getattribute__(holder, "__dict__")
+            inner = [members[name] for name in names if name in members]
             parts += [named.setdefault(id(part), part) for part in inner if id(part) not in named]
     parts = [part for part in parts if type(part) is not FunctionType or part.__globals__ is own]
     parts += function.__defaults__ or ()
