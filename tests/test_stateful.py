@@ -396,3 +396,10 @@ def test_the_state_follows_the_loop_and_not_a_peek_inside_it():
     next(batches), next(iter(first)), next(batches), next(spent, None)
     second.load_state_dict(first.state_dict())
     assert list(second) == list(batches)
+
+
+def test_an_iterator_that_outlives_its_persistent_loader_says_why_it_has_no_state():
+    batches = iter(StatefulDataLoader(range(4), 2, num_workers=1, persistent_workers=True))
+    assert next(batches).tolist() == [0, 1]
+    with pytest.raises(RuntimeError, match="Keep the loader"):
+        batches.state_dict()

@@ -250,7 +250,13 @@ class _StatefulIterator(ListeningIterator):
 
     def state_dict(self) -> dict[str, Any]:
         """As the loader's, for this pass."""
-        state: dict[str, Any] = self._loader._state_at(self._position)
+        try:
+            state: dict[str, Any] = self._loader._state_at(self._position)
+        except ReferenceError:
+            raise RuntimeError(
+                "with persistent workers, an iterator has a state only while its loader exists. "
+                "Keep the loader in a variable."
+            ) from None
         return state
 
     def _before_batch(self) -> None:
