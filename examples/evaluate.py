@@ -5,6 +5,7 @@ torchrun --nproc-per-node 2 examples/evaluate.py
 
 import os
 import sys
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,7 +46,7 @@ def main(count: int) -> None:
     if dist.get_rank() == 0:
         for result in pinproto.uncollate(everything, FIELDS):
             print(f"{result.name}: {len(result.boxes)} boxes")
-    dist.barrier()  # on torch 2.6, Gloo can hang if it is destroyed straight after a gather
+    time.sleep(0.2)  # on torch 2.6, Gloo can hang if it is destroyed straight after a gather
     dist.destroy_process_group()
 
 
