@@ -5,6 +5,7 @@ import datetime
 import multiprocessing
 import os
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -97,6 +98,7 @@ def run_rank(rank, file):
     dist.init_process_group("gloo", f"file://{file}", timeout, world_size=3, rank=rank)
     scenarios(rank)
     dist.barrier()
+    time.sleep(0.2)  # or torch 2.6 can hang below, while Gloo waits for the GIL to free a tensor
     dist.destroy_process_group()
 
 
