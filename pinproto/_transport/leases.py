@@ -8,6 +8,7 @@ import weakref
 from functools import cache, partial
 from typing import TypeAlias
 
+from .._compat.tensors import free_sent_storages
 from .memory import RETURNED, SPOILED, SlotMap
 from .package import Package
 
@@ -62,6 +63,7 @@ class Sender:
         _senders.add(self)
 
     def update(self, package: Package) -> None:
+        free_sent_storages()  # they may hold leases
         for number, mapping in package.new_slots.items():
             self.slots[number] = MappedSlot(mapping)
         for number in package.dropped:
@@ -69,6 +71,7 @@ class Sender:
                 self.slots.pop(number).drop()
 
     def close(self) -> None:
+        free_sent_storages()
         slots, self.slots = self.slots, {}
         for slot in slots.values():
             slot.drop()
