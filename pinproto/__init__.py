@@ -16,7 +16,7 @@ from ._ops.describe import Part, Report, describe
 from ._ops.map import copy_into, map_tensors, tensors
 from ._ops.movable import Movable
 from ._ops.move import pin_memory, record_stream, to
-from ._pipeline.prefetch import prefetch
+from ._pipeline.prefetch import Prefetcher, StatefulPrefetcher, prefetch
 from ._transport.shared_collate import shared_collate
 from ._tree.registry import register
 from .protocols import SupportsCollate, SupportsPinMemory, SupportsTo
@@ -26,9 +26,11 @@ __all__ = [
     "DataLoader",
     "Movable",
     "Part",
+    "Prefetcher",
     "Report",
     "SlowSample",
     "StatefulDataLoader",
+    "StatefulPrefetcher",
     "Stats",
     "SupportsCollate",
     "SupportsPinMemory",

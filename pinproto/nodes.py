@@ -15,13 +15,13 @@ except ModuleNotFoundError as error:
 
 from ._devices import DeviceLike, parse, pin_target
 from ._ops.move import pin_memory
-from ._ops.options import Skip
 from ._pipeline.checkpoints import Checkpoints, Position
 from ._pipeline.destination import Destination, check_count, check_map
 from ._pipeline.feed import AheadReader, Feed, Reader
 from ._pipeline.lane import Lane
-from ._pipeline.stages import Pin, PinMemoryMap, Stage
+from ._pipeline.stages import Pin, Stage
 from .fields import Fields
+from .protocols import PinMemoryMap, Skip
 
 __all__ = ["PinMemory", "ToDevice"]
 

@@ -89,7 +89,7 @@ def test_the_public_names():
     modules = "extend", "fields", "frameworks", "nodes", "protocols", "testing"
     public = {name for name in vars(pinproto) if name[0] != "_" and name not in modules}
     assert public - {"TYPE_CHECKING", "import_module"} == set(pinproto.__all__)
-    assert all(getattr(pinproto, name).__doc__ for name in pinproto.__all__)
+    assert not [name for name in pinproto.__all__ if ">>> " not in getattr(pinproto, name).__doc__]
 
 
 def test_importing_and_moving_pull_in_nothing_else():

@@ -16,12 +16,13 @@ from .._compat.loading import gpu_in_use, index_sampler, reported_length
 from .._devices import DeviceLike, pin_target
 from .._ops.batching.collate import Collator, collate
 from .._ops.move import pin_memory as pin_batch
-from .._ops.options import Skip, skipped_names
+from .._ops.options import skipped_names
 from .._pipeline.destination import Destination, check_map
 from .._pipeline.sources import samples_afresh
-from .._pipeline.stages import Pin, PinMemoryMap
+from .._pipeline.stages import Pin
 from .._transport.shared_collate import SharedCollate, unwrapped
 from ..fields import Fields
+from ..protocols import PinMemoryMap, Skip
 from .announcing import ListeningIterator, listen
 from .delivery import Delivery, Moving, Uploading
 from .dispatch import Dispatcher
@@ -61,7 +62,7 @@ class DataLoader(data.DataLoader[T_co]):
     Raises:
         ValueError: If arguments contradict each other, or `device` is unknown.
 
-    Example:
+    Examples:
         >>> import pinproto
         >>> dataset = [{"id": i} for i in range(4)]
         >>> list(pinproto.DataLoader(dataset, batch_size=2, device="cpu"))
@@ -154,7 +155,7 @@ class DataLoader(data.DataLoader[T_co]):
         Args:
             epoch: Counted from 0.
 
-        Example:
+        Examples:
             >>> import pinproto
             >>> loader = pinproto.DataLoader(range(8), 8, shuffle=True, seed=0)
             >>> first, second = next(iter(loader)), next(iter(loader))
@@ -175,7 +176,7 @@ class DataLoader(data.DataLoader[T_co]):
         Returns:
             The figures as data, which also print as a short report.
 
-        Example:
+        Examples:
             >>> import pinproto
             >>> loader = pinproto.DataLoader(range(8), 4)
             >>> batches = list(loader)

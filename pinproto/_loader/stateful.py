@@ -15,10 +15,9 @@ from torch.utils import data
 from .._compat.loading import index_sampler
 from .._devices import DeviceLike
 from .._ops.move import pin_memory as pin_batch
-from .._ops.options import Skip
 from .._pipeline.destination import check_count
-from .._pipeline.stages import PinMemoryMap
 from ..fields import Fields
+from ..protocols import PinMemoryMap, Skip
 from .announcing import ListeningIterator
 from .iterator import LoaderIterator, Owner
 from .loader import DataLoader, ranks
@@ -44,7 +43,7 @@ class StatefulDataLoader(DataLoader[T_co]):
             dataset's own `state_dict`. A resume reads those since the last call again, and skips
             them. With 0 or None it is never called. The other arguments are `DataLoader`'s.
 
-    Example:
+    Examples:
         >>> import pinproto
         >>> loader = pinproto.StatefulDataLoader(range(6), batch_size=2)
         >>> next(iter(loader))

@@ -22,6 +22,13 @@ class SlowSample(NamedTuple):
         key: Its index. For an iterable dataset, its place in its worker's stream. For a dataset
             with `__getitems__`, the indices of its whole batch.
         seconds: The longest that it took.
+
+    Examples:
+        >>> import pinproto
+        >>> loader = pinproto.DataLoader(range(1))
+        >>> batches = list(loader)
+        >>> [sample.key for sample in loader.stats().slowest]
+        [0]
     """
 
     key: Any
@@ -51,6 +58,14 @@ class Stats:
             are no workers.
         replaced_workers: How many workers died and were replaced.
         advice: What to change, in one line.
+
+    Examples:
+        >>> import pinproto
+        >>> loader = pinproto.DataLoader(range(8), 4)
+        >>> batches = list(loader)
+        >>> stats = loader.stats()
+        >>> stats.batches, stats.workers, stats.fast_path
+        (2, 0, None)
     """
 
     batches: int

@@ -17,7 +17,8 @@ from .._tree.copies import private_copy
 from .._tree.diagnostics import warn_caller
 from .._tree.flatten import Flat
 from ..fields import Fields
-from .options import DEVICE_ONLY, MoveOptions, Skip
+from ..protocols import Skip
+from .options import DEVICE_ONLY, MoveOptions
 from .own_to import call_own_to, unpassed
 from .traced import traced_to
 

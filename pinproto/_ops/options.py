@@ -11,7 +11,7 @@ import torch
 from .._tree.flatten import Flat
 from .._tree.selectors import Scope
 from ..fields import Fields
-from ..protocols import Skip as Skip
+from ..protocols import Skip
 
 
 class MoveOptions(NamedTuple):

@@ -24,7 +24,8 @@ from .._tree.registry import REGISTRY
 from .._tree.search import ARRAY
 from .._tree.structures import structure_handler
 from ..fields import Fields, Host, KeepDtype, Policy
-from .options import Skip, check_dtype, skipped_names
+from ..protocols import Skip
+from .options import check_dtype, skipped_names
 
 
 @constant_in_graph

@@ -8,9 +8,10 @@ import torch
 
 from .._devices import DeviceLike, parse, resolve
 from .._ops.move import move_batch
-from .._ops.options import MoveOptions, Skip
+from .._ops.options import MoveOptions
 from ..fields import Fields
-from .stages import PinMemoryMap, Stage
+from ..protocols import PinMemoryMap, Skip
+from .stages import Stage
 from .uploader import Uploader
 
 

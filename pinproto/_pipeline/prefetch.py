@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 
 from .._devices import DeviceLike
-from .._ops.options import Skip
 from ..fields import Fields
+from ..protocols import Skip
 from .backlog import Backlog, backlog_of, forget_abandoned
 from .caution import CautiousReader
 from .checkpoints import Checkpoints
@@ -35,6 +35,11 @@ class Prefetcher(Iterable[T]):
 
     Attributes:
         source: The iterable that `prefetch` was given.
+
+    Examples:
+        >>> import pinproto
+        >>> pinproto.prefetch(pinproto.DataLoader(range(8), 4), "cpu").batch_size
+        4
     """
 
     def __init__(self, source: Iterable[T], destination: Destination, depth: int | None) -> None:
@@ -128,7 +133,16 @@ def _redirect(uploader: Uploader | None, start: Callable[[Any], Staged], staged:
 
 
 class StatefulPrefetcher(Prefetcher[T]):
-    """What `prefetch` returns for a source that has `state_dict` and `load_state_dict`."""
+    """What `prefetch` returns for a source that has `state_dict` and `load_state_dict`.
+
+    Examples:
+        >>> import pinproto
+        >>> batches = pinproto.prefetch(pinproto.StatefulDataLoader(range(4), 2), "cpu")
+        >>> first = next(iter(batches))
+        >>> batches.load_state_dict(batches.state_dict())
+        >>> list(batches)
+        [tensor([2, 3])]
+    """
 
     source: Any
     _checkpoints: Checkpoints | None = None

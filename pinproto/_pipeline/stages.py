@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-PinMemoryMap: TypeAlias = Callable[[Any, torch.device], Any]
+from ..protocols import PinMemoryMap
 
 
 class Staged(Protocol):

@@ -52,7 +52,7 @@ def shared_collate(collate_fn: Callable[[Any], Any] | None = None) -> Callable[[
     Raises:
         TypeError: If `collate_fn` is not callable.
 
-    Example:
+    Examples:
         >>> import torch, pinproto
         >>> loader = torch.utils.data.DataLoader(range(4), 2, collate_fn=pinproto.shared_collate())
         >>> list(loader)

@@ -35,7 +35,7 @@ def prepare(accelerator: Accelerator, loader: DataLoader[Any]) -> data.DataLoade
         ValueError: If the accelerator was told to use torchdata's stateful loader, or if it
             dispatches batches from one process and `loader` has `dtype` or `skip`.
 
-    Example:
+    Examples:
         >>> import accelerate, pinproto
         >>> from pinproto.frameworks.accelerate import prepare
         >>> loader = prepare(accelerate.Accelerator(), pinproto.DataLoader(range(4), 2))

@@ -23,7 +23,7 @@ def collate(samples: Sequence[Any], fields: Fields | None = None) -> Any:
     Returns:
         The batch.
 
-    Example:
+    Examples:
         >>> from pinproto.frameworks.monai import collate
         >>> collate([[{"x": 0}, {"x": 1}], [{"x": 2}, {"x": 3}]])
         {'x': tensor([0, 1, 2, 3])}

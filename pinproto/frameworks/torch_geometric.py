@@ -23,7 +23,7 @@ class Collate:
         follow_batch: For each of these attributes, the batch says which graph a row is from.
         exclude_keys: Attributes to leave out.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from torch_geometric.data import Data
         >>> from pinproto.frameworks.torch_geometric import Collate

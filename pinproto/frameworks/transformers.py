@@ -18,7 +18,7 @@ class Trainer(transformers.Trainer):
 
     Its loaders hand batches over from their workers in shared slots, and upload them ahead.
 
-    Example:
+    Examples:
         To speed up a subclass of `transformers.Trainer`, put this class before it:
 
         >>> import transformers
