@@ -315,6 +315,8 @@ def test_a_cached_hash_is_not_carried_over():
     assert hash(moved := pinproto.to(key, "meta")) == hash(Key(moved.x))
 
 
-def test_the_arguments_of_a_partial_move():
-    moved = pinproto.to(functools.partial(torch.add, X, other=X), "meta")
+@pytest.mark.parametrize("cls", [functools.partial, type("Bound", (functools.partial,), {})])
+def test_the_arguments_of_a_partial_move(cls):
+    moved = pinproto.to(cls(torch.add, X, other=X), "meta")
+    assert type(moved) is cls
     assert moved().is_meta

@@ -39,7 +39,7 @@ def structure_handler(cls: type) -> Container | None:
         return by_attributes(cls, "pydantic model", is_store=lambda name, _: name.endswith("__"))
     if issubclass(cls, SimpleNamespace):
         return by_attributes(cls, "namespace")
-    if cls is partial:
+    if issubclass(cls, partial):
         return Container("partial", _split_partial, _join_partial)
     if issubclass(cls, ChainMap):
         return _chain_map_handler(cls)
@@ -59,13 +59,12 @@ def structure_handler(cls: type) -> Container | None:
 
 
 def _split_partial(obj: partial[Any]) -> Parts:
-    return {"args": obj.args, "keywords": obj.keywords, **vars(obj)}
+    return {"args": obj.args, "keywords": obj.keywords, **state_of(type(obj)).read(obj)}
 
 
-def _join_partial(obj: partial[Any], parts: dict[Any, Any]) -> partial[Any]:
-    new = partial(obj.func, *parts.pop("args"), **parts.pop("keywords"))
-    vars(new).update(parts)
-    return new
+def _join_partial(obj: partial[Any], parts: dict[Any, Any]) -> Any:
+    new = partial.__new__(type(obj), obj.func, *parts.pop("args"), **parts.pop("keywords"))
+    return state_of(type(obj)).write(new, parts)
 
 
 def _holds_items(name: str, value: Any) -> bool:
