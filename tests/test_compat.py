@@ -97,7 +97,9 @@ def test_tables():
 
 def test_no_default_stands_in_for_a_missing_name():
     assert cuda.forked_after_cuda is torch.cuda._is_in_bad_fork
-    assert batching.COLLATE_TABLE[torch.Tensor] and not batching.table_is_edited()
+    assert batching.COLLATE_TABLE[torch.Tensor]
+    assert not any(map(batching.added_table_entry, (torch.Tensor, int, float, str, bytes)))
+    assert tensors._sent is torch.multiprocessing.reductions.shared_cache
     assert sources.is_one_pass_of_workers(iter(DataLoader([0], num_workers=1)))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
         assert loading.is_profiling()
