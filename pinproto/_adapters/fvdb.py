@@ -34,8 +34,9 @@ class _Contents:
 
 
 def register_types() -> None:
-    register(JaggedTensor, split=_split, join=_join)
-    register("fvdb.GridBatch", collate=unbatchable, select=unbatchable, concat=unbatchable)
+    refused: dict[str, Any] = dict.fromkeys(("collate", "select", "concat"), unbatchable)
+    register(JaggedTensor, split=_split, join=_join, **refused)
+    register("fvdb.GridBatch", **refused)
 
 
 def _split(obj: Any) -> dict[Any, Any]:

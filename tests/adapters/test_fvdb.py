@@ -40,6 +40,17 @@ def test_integers_are_not_cast(jagged):
     assert pinproto.to(jagged.int(), "cpu", dtype=torch.half).dtype == torch.int32
 
 
+def test_the_data_is_mapped_and_what_needs_the_indices_is_refused(jagged):
+    zeros = pinproto.map_tensors(torch.zeros_like, jagged)
+    assert zeros.lshape == jagged.lshape and not zeros.jdata.any() and jagged.jdata.any()
+    with pytest.raises(ValueError, match="copy_into cannot write"):
+        pinproto.copy_into(zeros, jagged)
+    assert not zeros.jdata.any()
+    for operation in pinproto.collate, pinproto.concat, pinproto.uncollate:
+        with pytest.raises(TypeError, match="is a JaggedTensor"):
+            operation([jagged, jagged])
+
+
 def test_a_cpu_target_pins_nothing(jagged):
     result = pinproto.pin_memory(jagged, "cpu")
     assert result.lshape == jagged.lshape and not result.jdata.is_pinned()
