@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 from importlib.util import find_spec
@@ -33,7 +34,14 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True, scope="module")
 def _collect_garbage():
     """A forked worker that collects another file's leftovers, such as a process group, hangs."""
+    import torch
+
     gc.collect()
+    # Each fork takes time in proportion to the memory that earlier tests left behind.
+    torch.cuda.empty_cache()
+    if torch.cuda.is_initialized():
+        torch._C._host_emptyCache()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _fail_if_skipped_in_ci(report):
