@@ -185,19 +185,8 @@ def test_the_stubs_match_the_real_packages(site, tmp_path):
     for module in STUBBED:
         pytest.importorskip(module)
     # No stub mentions these parts of torch, and reading them takes half of the time.
-    unread = [
-        "_dynamo",
-        "_export",
-        "_functorch",
-        "_inductor",
-        "ao",
-        "distributed",
-        "export",
-        "fx",
-        "onnx",
-        "testing",
-    ]
-    patterns = ",".join(f"torch.{name}.*" for name in unread)
+    unread = "_dynamo _export _functorch _inductor ao distributed export fx onnx testing"
+    patterns = ",".join(f"torch.{name}.*" for name in unread.split())
     (tmp_path / "mypy.ini").write_text(f"[mypy]\n[mypy-{patterns}]\nfollow_imports = skip\n")
     command = [sys.executable, "-m", "mypy.stubtest", "--ignore-missing-stub", *STUBBED]
     command += ["--mypy-config-file", "mypy.ini"]
