@@ -124,7 +124,8 @@ def loader_to_gpu(seconds: float) -> Iterator[Row]:
             "torch, then .to": partial(_moved, stock),
             "floor": partial(_moved, partial(itertools.repeat, pinned)),
         }
-        times = race_streams(contenders, 3 * seconds, finish=torch.cuda.synchronize)
+        # Long rounds, so that each has its share of Python's full garbage collections.
+        times = race_streams(contenders, 20 * seconds, finish=torch.cuda.synchronize)
         yield Row(name, times, {"workers": str(WORKERS)})
 
 
